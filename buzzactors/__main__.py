@@ -1,0 +1,3 @@
+from buzzactors.cli import main
+
+main()

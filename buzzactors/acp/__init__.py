@@ -1,0 +1,1 @@
+"""The ACP-child actor: the only code that touches the agent."""

@@ -1,0 +1,210 @@
+"""The ACP-child actor: hosts every conversation's session in a small pool of children."""
+
+from collections import deque
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+import attrs
+import trio
+
+from buzzactors.acp import messages as m
+from buzzactors.acp import quirks
+from buzzactors.acp.child import Child, ChildGone
+from buzzactors.acp.jsonrpc import RpcError
+from buzzactors.acp.keeper import CannotStart, Keeper
+from buzzactors.acp.messages import Ended, Ending
+from buzzactors.acp.opening import Opening, RestoreFailed
+from buzzactors.acp.options import AgentOptions
+from buzzactors.acp.process import Launcher
+from buzzactors.acp.session import Session, Surroundings
+from buzzactors.actors import Letter, Mailbox, Node, Spec, Stop
+from buzzactors.base.errors import Fatal, Misconfigured, first_cause
+
+# So many closed sessions are still listened to, in case they have something to add.
+CLOSED_BUT_HEARD = 256
+
+
+@attrs.frozen
+class Agent:
+    """The actor's address, and what it needs to start."""
+
+    options: AgentOptions
+    launcher: Launcher
+    cwd: Path
+    late_text: Mailbox
+    show: Callable[[m.Progress], None]
+    trace: Callable[[m.Trace], None] | None
+    mailbox: Mailbox = attrs.field(factory=Mailbox)
+
+    def spec(self) -> Spec:
+        return Spec("agent", lambda node: _Actor(self, node).run(), self.mailbox, grace=1)
+
+
+def start_failure(command: str, error: CannotStart) -> Fatal:
+    if error.missing:
+        cure = "name an installed ACP agent, with its arguments in --agent-args"
+        return Misconfigured(f"--agent-command {command}: {error}; {cure}")
+    if error.code is not None:  # Buzz Desktop looks for these words
+        return Fatal(
+            f"Agent reported error (code {error.code}): {error} (--agent-command {command})"
+        )
+    cure = "check --agent-args, and that the agent speaks ACP when you run it by hand"
+    return Fatal(f"--agent-command {command} did not start ({error}); {cure}")
+
+
+class _Actor:
+    def __init__(self, agent: Agent, node: Node) -> None:
+        self._agent = agent
+        self._node = node
+        self._keepers = [
+            Keeper(number, agent.options, agent.launcher, agent.trace)
+            for number in range(agent.options.agents)
+        ]
+        self._sessions: dict[str, Session] = {}
+        self._closed: deque[Session] = deque()
+        self._last_in_line: dict[str, trio.Event] = {}
+
+    async def run(self) -> None:
+        agent = self._agent
+        agent.launcher.kill_leftovers()
+        try:
+            async with trio.open_nursery() as self._tasks:
+                self._around = Surroundings(agent.options, agent.late_text, agent.show, self._tasks)
+                self._report(None)
+                async with trio.open_nursery() as keeping:
+                    for keeper in self._keepers:
+                        keeping.start_soon(keeper.run, self._tasks, self._report)
+                    while not isinstance((letter := await agent.mailbox.receive()).message, Stop):
+                        self._dispatch(letter)
+                    keeping.cancel_scope.cancel()
+                await self._stop_children(letter.message.deadline)
+                self._tasks.cancel_scope.cancel()
+        except* CannotStart as errors:
+            error = first_cause(errors)
+            assert isinstance(error, CannotStart)
+            if not self._node.has_served:
+                raise start_failure(agent.options.agent_command, error) from None
+            raise error from None
+        finally:
+            for session in self._sessions.values():
+                session.caller.nudge(m.SessionLost())
+            agent.launcher.kill_leftovers()
+
+    def _dispatch(self, letter: Letter) -> None:
+        message = letter.message
+        session = self._sessions.get(message.key)
+        match message:
+            case m.Open():
+                self._in_line(message.key, letter, lambda: self._open(message))
+            case m.Close():
+                self._in_line(message.key, letter, lambda: self._close(message))
+            case m.Prompt() if session and not session.turn:
+                self._prompt(letter, session)
+            case m.Prompt():
+                letter.reply(Ended(Ending.INTERRUPTED, "its child is gone"))
+            case m.CancelTurn() if session and session.turn:
+                session.turn.stop(Ending.CANCELLED)
+            case m.Decide() if session:
+                session.decide(message.request, message.allow)
+            case m.Steer() if session:
+                self._answer(letter, lambda: session.steer(message.blocks))
+            case m.Choose() if session:
+                self._answer(letter, lambda: session.choose(message.category, message.value))
+            case _:
+                letter.reply(None)
+
+    def _answer(self, letter: Letter, work: Callable[[], Awaitable[object]]) -> None:
+        async def answer() -> None:
+            try:
+                letter.reply(await work())
+            except ChildGone:
+                letter.reply(None)
+
+        self._tasks.start_soon(answer)
+
+    def _in_line(self, key: str, letter: Letter, work: Callable[[], Awaitable[object]]) -> None:
+        """One key's opens and closes happen in the order asked, even if the asker has died."""
+        earlier = self._last_in_line.get(key)
+        self._last_in_line[key] = done = trio.Event()
+
+        async def in_turn() -> object:
+            if earlier:
+                await earlier.wait()
+            result = await work()
+            done.set()
+            if self._last_in_line[key] is done:
+                del self._last_in_line[key]
+            return result
+
+        self._answer(letter, in_turn)
+
+    def _prompt(self, letter: Letter, session: Session) -> None:
+        keeper, turn = self._keepers[session.child.number], session.begin_turn()
+        keeper.turn_began()
+
+        async def run_turn() -> Ended:
+            ended = await session.run_turn(turn, letter.message)
+            keeper.turn_ended(ended.ending)
+            if ended.ending is Ending.FINISHED:
+                self._node.made_progress()
+            return ended
+
+        self._answer(letter, run_turn)
+
+    async def _open(self, request: m.Open) -> m.Opened | Ended:
+        await self._close(m.Close(request.key))
+        try:
+            child = await self._keepers[request.child].running_child()
+            session, opened = await Opening(child, request, self._around, self._agent.cwd).run()
+        except CannotStart as error:
+            return Ended(Ending.UNAVAILABLE, f"it cannot start: {error}")
+        except ChildGone as gone:
+            return Ended(gone.ending, str(gone))
+        except RestoreFailed as error:
+            return Ended(Ending.UNAVAILABLE, str(error))
+        except RpcError as error:
+            passing = error.timed_out or quirks.will_pass(error)
+            return Ended(Ending.UNAVAILABLE if passing else Ending.FAILED, str(error))
+        self._sessions[request.key] = session
+        return opened
+
+    async def _close(self, request: m.Close) -> None:
+        if session := self._sessions.pop(request.key, None):
+            await session.close(for_good=request.for_good)
+            self._closed.append(session)
+        if request.for_good:
+            for earlier in self._closed:
+                if earlier.key == request.key:
+                    _stop_listening(earlier)
+        if len(self._closed) > CLOSED_BUT_HEARD:
+            _stop_listening(self._closed.popleft())
+
+    def _report(self, ended: Child | None) -> None:
+        for key, session in list(self._sessions.items()):
+            if session.child is ended:
+                del self._sessions[key]
+                session.flush_late_text()
+                session.caller.nudge(m.SessionLost())
+        if ended:
+            self._closed = deque(s for s in self._closed if s.child is not ended)
+        first = self._keepers[0].state
+        if first == "running" or (self._agent.options.lazy_pool and "cannot" not in first):
+            self._node.ready()
+        else:
+            self._node.trouble = f"the child: {first}"
+        awake = [keeper for keeper in self._keepers if keeper.state != "asleep"]
+        self._node.state = (
+            ", ".join(k.child.name if k.child else k.state for k in awake) or "asleep"
+        )
+        self._node.figures["child_restarts"] = sum(keeper.restarts for keeper in self._keepers)
+
+    async def _stop_children(self, deadline: float) -> None:
+        async with trio.open_nursery() as stopping:
+            for keeper in self._keepers:
+                if keeper.child:
+                    stopping.start_soon(keeper.child.stop, 0.8 * (deadline - trio.current_time()))
+
+
+def _stop_listening(session: Session) -> None:
+    if session.child.routes.get(session.id) is session:
+        del session.child.routes[session.id]

@@ -1,0 +1,195 @@
+"""What the agent actor is asked, what it answers, and what it tells its callers unasked."""
+
+from enum import Enum, auto
+from pathlib import Path
+
+import attrs
+
+from buzzactors.actors import Mailbox, Request
+from buzzactors.base.text import Json
+
+
+class Ending(Enum):
+    FINISHED = auto()
+    CUT_SHORT = auto()  # by the model's own token or request limit
+    DECLINED = auto()
+    CANCELLED = auto()  # because the caller asked
+    GAVE_UP = auto()  # the agent cancelled it, unasked
+    SILENT = auto()
+    OVERTIME = auto()
+    TOO_LONG = auto()
+    FAILED = auto()  # an error that trying again will not mend
+    UNAVAILABLE = auto()  # an error that it may
+    NOT_OPEN = auto()  # the model saw nothing; open the session again
+    CRASHED = auto()  # the child died by itself
+    INTERRUPTED = auto()  # we ended the child, through no fault of this turn
+
+
+@attrs.frozen
+class Usage:
+    """What one turn used; None where the agent did not say."""
+
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    total_tokens: int | None = None
+    cost: float | None = None
+    cache_read_tokens: int | None = None
+    cache_write_tokens: int | None = None
+
+
+@attrs.frozen
+class Tool:
+    title: str
+    status: str  # pending, in_progress, completed or failed
+
+    @property
+    def running(self) -> bool:
+        return self.status not in ("completed", "failed")
+
+
+@attrs.frozen
+class Ended:
+    """How a turn, or a failed attempt to open its session, came to an end."""
+
+    ending: Ending
+    detail: str = ""
+    text: str = ""
+    tools: tuple[Tool, ...] = ()
+    usage: Usage | None = None
+    stop_reason: str = ""  # the agent's own word; empty if it never ended the turn itself
+    model: str = ""
+    agent: str = ""
+
+
+@attrs.frozen
+class Briefing:
+    """What a chat has to say about a session before it opens."""
+
+    title: str = ""
+    standing: tuple[str, ...] = ()  # sections of the text that holds for the whole session
+    mcp_servers: tuple[Json, ...] = ()
+    keyed: bool = True  # whether the agent is told the conversation's key
+    strangers: bool = False  # people who are not trusted may speak in it
+    cwd: Path | None = None
+    model: str = ""
+
+
+@attrs.frozen
+class Choices:
+    """One of a session's selectable settings."""
+
+    current: str
+    offered: tuple[str, ...]
+
+
+@attrs.frozen
+class Opened:
+    session_id: str
+    is_new: bool
+    standing: tuple[str, ...]  # what the agent could not take in advance, for the first prompt
+
+
+@attrs.frozen
+class Open(Request[Opened | Ended]):
+    """Restore `session_id`, or start a session if there is none or it is definitely gone."""
+
+    key: str
+    child: int
+    caller: Mailbox
+    briefing: Briefing
+    session_id: str | None
+    wipe: bool = False
+    cut_off: bool = False
+    spent: Usage = Usage()  # so far, for agents that report running totals
+
+
+@attrs.frozen
+class Prompt(Request[Ended]):
+    key: str
+    blocks: tuple[Json, ...]
+    command: str = ""  # a slash command that is meant as one
+
+
+@attrs.frozen
+class Steer(Request[bool]):
+    """Add to the running turn, if the agent has a way to. Answers whether it may have."""
+
+    key: str
+    blocks: tuple[Json, ...]
+
+
+@attrs.frozen
+class Choose(Request[Choices | None]):
+    """Set an option by its category, if `value` is offered. Answers with its state afterwards."""
+
+    key: str
+    category: str
+    value: str = ""
+
+
+@attrs.frozen
+class CancelTurn:
+    key: str
+
+
+@attrs.frozen
+class Decide:
+    key: str
+    request: int
+    allow: bool
+
+
+@attrs.frozen
+class Close(Request[None]):
+    key: str
+    for_good: bool = False  # nothing more that it says is wanted
+
+
+@attrs.frozen
+class SessionLost:
+    """To a session's caller: its child is gone."""
+
+
+@attrs.frozen
+class PermissionAsked:
+    request: int
+    title: str
+
+
+@attrs.frozen
+class PermissionWithdrawn:
+    request: int
+
+
+@attrs.frozen
+class LateText:
+    """What the agent said in a session between turns."""
+
+    key: str
+    text: str
+
+
+@attrs.frozen
+class Trace:
+    """A glimpse of the agent at work, for chats that show it. Nothing depends on one arriving."""
+
+    kind: str
+    key: str | None
+    payload: Json
+    session_id: str | None = None
+    child: int | None = None
+
+
+@attrs.frozen
+class Progress:
+    """A running turn so far. Like a Trace, only for show."""
+
+    key: str
+    text: str
+    tools: tuple[Tool, ...]
+    plan: tuple[Tool, ...]
+    quiet_for: float
+
+
+def text_block(text: str) -> Json:
+    return {"type": "text", "text": text}

@@ -1,0 +1,172 @@
+"""Opening a session: restore it if that can be done, start one only if it surely cannot."""
+
+import logging
+import re
+from pathlib import Path
+from typing import Any
+
+import trio
+
+from buzzactors.acp import config, quirks
+from buzzactors.acp import messages as m
+from buzzactors.acp.child import Child
+from buzzactors.acp.jsonrpc import RpcError
+from buzzactors.acp.session import SHORT_TIMEOUT, Session, Surroundings
+from buzzactors.base.text import Json, dig, objects, well_formed
+
+log = logging.getLogger(__name__)
+
+RATIONING_PATIENCE = 120
+MAX_LIST_PAGES = 1000
+
+
+class RestoreFailed(Exception):
+    """The session may well exist, so its id must be kept."""
+
+
+class Opening:
+    def __init__(self, child: Child, request: m.Open, around: Surroundings, cwd: Path) -> None:
+        self._child = child
+        self._request = request
+        self._around = around
+        self._cwd = request.briefing.cwd or cwd
+
+    async def run(self) -> tuple[Session, m.Opened]:
+        child, request = self._child, self._request
+        id, result = request.session_id, None
+        if id:
+            child.routes.pop(id, None)  # or its replayed history would pass for late text
+            result = await self._restore(id)
+        if is_new := result is None:
+            result = await self._start()
+            id = result["sessionId"]
+        assert id and result is not None
+        child.routes[id] = session = Session(child, id, request, self._around)
+        session.selectors = config.selectors(result)
+        if request.cut_off and child.quirks.runs_outlive_child:
+            stop = {"sessionId": id, "prompt": [m.text_block("/stop")]}
+            await self._call("session/prompt", stop | {"_meta": {"prefixCwd": False}})
+        await self._configure(session)
+        child.trace("session_resolved", request.key, {"sessionId": id, "isNewSession": is_new})
+        captured = {name: result.get(name) for name in ("configOptions", "modes", "models")}
+        chosen = {"sessionId": id, "modelOverridden": bool(request.briefing.model)}
+        child.trace("session_config_captured", request.key, captured | chosen)
+        delivered = await self._deliver_standing_text(id)
+        return session, m.Opened(id, is_new, () if delivered else request.briefing.standing)
+
+    async def _restore(self, id: str) -> Json | None:
+        """None if the session is definitely gone, or the agent cannot restore any."""
+        child = self._child
+        if child.can("sessionCapabilities", "resume") and not child.quirks.resume_is_unreliable:
+            method = "session/resume"
+        elif child.can("loadSession"):
+            method = "session/load"
+        else:
+            return None
+        try:
+            result = await self._call(method, {"sessionId": id, **self._params()})
+        except RpcError as error:
+            if quirks.session_is_gone(error) or await self._missing_from_list(id, error):
+                return None
+            if error.code == quirks.LOGIN_NEEDED:
+                raise
+            raise RestoreFailed(f"restoring the session failed: {error}") from None
+        return result if isinstance(result, dict) else {}
+
+    async def _missing_from_list(self, id: str, error: RpcError) -> bool:
+        if error.timed_out or not self._child.quirks.list_tells_if_gone:
+            return False
+        params: Json = {}
+        for _ in range(MAX_LIST_PAGES):
+            try:
+                page = await self._call("session/list", params)
+            except RpcError:
+                return False
+            listed = dig(page, "sessions")
+            if not isinstance(listed, list) or id in (s.get("sessionId") for s in objects(listed)):
+                return False
+            if not page.get("nextCursor"):
+                return True
+            params = {"cursor": page["nextCursor"]}
+        return False
+
+    async def _start(self) -> Json:
+        params = self._params()
+        if self._request.wipe and "sessionKey" in params["_meta"]:
+            params["_meta"]["resetSession"] = True  # or OpenClaw keeps the key's history
+        result = await self._call("session/new", params)
+        id = dig(result, "sessionId")
+        if not isinstance(id, str) or not id.strip() or well_formed(id) != id:
+            raise RpcError({"message": "it opened a session without a usable id"})
+        if (holder := self._child.routes.get(id)) and holder.key != self._request.key:
+            raise RpcError({"message": "it handed out the session of another conversation"})
+        return dict(result)
+
+    def _params(self) -> Json:
+        briefing, child = self._request.briefing, self._child
+        meta: Json = {}
+        if briefing.keyed and (agent := quirks.agent_id(self._around.options.agent_args)):
+            meta["sessionKey"] = f"agent:{agent}:{self._request.key}"
+        if briefing.title:
+            meta["sessionTitle"] = briefing.title
+        servers = [
+            server
+            for server in briefing.mcp_servers
+            if not child.quirks.refuses_mcp_servers
+            and ("type" not in server or child.can("mcpCapabilities", server["type"]))
+        ]
+        params: Json = {"cwd": str(self._cwd), "mcpServers": servers, "_meta": meta}
+        if briefing.standing and child.quirks.standing_text_in == "meta":
+            meta["systemPrompt"] = {"append": self._standing_text()}
+        elif briefing.standing and child.quirks.standing_text_in == "parameter":
+            params["systemPrompt"] = self._standing_text()
+        return params
+
+    def _standing_text(self) -> str:
+        workspace = f"[Workspace]\nYour working directory is {self._cwd}."
+        return "\n\n".join((workspace, *self._request.briefing.standing))
+
+    async def _deliver_standing_text(self, id: str) -> bool:
+        where = self._child.quirks.standing_text_in
+        if where == "goose-request" and self._request.briefing.standing:
+            params = {"sessionId": id, "mode": "set", "key": "buzz", "text": self._standing_text()}
+            method = "_goose/unstable/session/system-prompt/set"
+            try:
+                await self._child.request(method, params, self._request.key, SHORT_TIMEOUT)
+            except RpcError:
+                return False
+        return bool(where)
+
+    async def _configure(self, session: Session) -> None:
+        options, briefing = self._around.options, self._request.briefing
+        model = briefing.model or options.model
+        for category, value in (("model", model), ("thought_level", options.effort_level)):
+            choices = await session.choose(category, value)
+            if value and not (choices and value in choices.offered):
+                log.warning(
+                    "the agent offers no %s %s", category, value, extra={"key": session.key}
+                )
+        if options.permission_mode:
+            wanted = [re.sub(r"-(.)", lambda dash: dash[1].upper(), options.permission_mode)]
+        else:
+            wanted = [] if briefing.strangers else ["bypassPermissions"]
+        # The bridge can enforce only what it is asked about.
+        if options.permission_mode in ("plan", "dont-ask", "default") or (
+            briefing.strangers and not options.permission_mode
+        ):
+            wanted += quirks.ASKING_MODES
+        offered = session.selectors["mode"].choices.offered if "mode" in session.selectors else ()
+        if mode := next((mode for mode in wanted if mode in offered), None):
+            chosen = await session.choose("mode", mode)
+            if briefing.strangers and chosen and chosen.current != mode:
+                raise RpcError({"message": f"it would not switch to its {mode} mode"})
+
+    async def _call(self, method: str, params: Json) -> Any:
+        give_up = trio.current_time() + RATIONING_PATIENCE
+        while True:
+            try:
+                return await self._child.request(method, params, self._request.key)
+            except RpcError as error:
+                if (pause := quirks.rationed_for(error)) is None or trio.current_time() > give_up:
+                    raise
+            await trio.sleep(max(pause, 1))

@@ -1,0 +1,130 @@
+"""Everything that is true of one agent and not of ACP."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import PurePath
+
+import attrs
+
+from buzzactors.acp.jsonrpc import RpcError
+from buzzactors.base.errors import Misconfigured
+from buzzactors.base.text import Json
+
+LOGIN_NEEDED = -32000
+_RESOURCE_NOT_FOUND = -32002
+_CODEX_RESTARTABLE = 1001
+
+_TAKE_NO_ACP_ARGUMENT = {
+    "codex", "codex-acp", "claude-agent-acp", "claude-code-acp", "claude-code", "claudecode",
+    "buzz-agent",
+}  # fmt: skip
+# The modes in which Claude, Codex and goose ask before they act.
+ASKING_MODES = ("default", "read-only", "approve")
+
+_NOT_OPEN = re.compile(r"session( \S+)? not found", re.IGNORECASE)
+_PASSING = re.compile(
+    r"gateway not connected|unavailable during gateway restart|exited unexpectedly"
+    r"|gateway disconnected|session creation rate limit",
+    re.IGNORECASE,
+)
+_RETRY_AFTER = re.compile(r"session creation rate limit.*retry after (\d{1,2})s")
+# OpenClaw obeys a /word anywhere in a prompt. It leaves paths alone, and so do we.
+_DIRECTIVE = re.compile(r"(?<!\S)/(?=[A-Za-z][\w-]*+(?!/))")
+
+
+@attrs.frozen
+class Quirks:
+    # Its resume says "not found" of sessions that exist.
+    resume_is_unreliable: bool = False
+    # A run outlives the child, and swallows the next prompt unless it is stopped first.
+    runs_outlive_child: bool = False
+    obeys_directives: bool = False
+    refuses_mcp_servers: bool = False
+    # Its error for an unknown session says nothing, so only its list can tell.
+    list_tells_if_gone: bool = False
+    standing_text_in: str = ""
+
+
+_BY_NAME = {
+    "openclaw-acp": Quirks(
+        resume_is_unreliable=True,
+        runs_outlive_child=True,
+        obeys_directives=True,
+        refuses_mcp_servers=True,
+    ),
+    "opencode": Quirks(list_tells_if_gone=True),
+    "goose": Quirks(standing_text_in="goose-request"),
+    "@agentclientprotocol/claude-agent-acp": Quirks(standing_text_in="meta"),
+}
+
+
+def of(agent_name: str, protocol_version: int) -> Quirks:
+    quirks = _BY_NAME.get(agent_name.lower(), Quirks())
+    if protocol_version >= 2 and not quirks.standing_text_in:
+        return attrs.evolve(quirks, standing_text_in="parameter")
+    return quirks
+
+
+def identity(command: str) -> str:
+    name = re.sub(r"\.(exe|cmd|bat)$", "", PurePath(command).name.lower())
+    return re.sub(r"[ _]", "-", name)
+
+
+def command_line(command: str, args: Sequence[str]) -> list[str]:
+    if identity(command) == "goose" and not args:
+        return [command, "acp"]
+    if identity(command) in _TAKE_NO_ACP_ARGUMENT and list(args) == ["acp"]:
+        return [command]
+    return [command, *args]
+
+
+def environment(command: str, inherited: Mapping[str, str]) -> dict[str, str]:
+    env, name = dict(inherited), identity(command)
+    if name.startswith("hermes"):
+        env.setdefault("HERMES_ACP_SKIP_CONFIGURED_MCP", "1")
+    if name in ("codex", "codex-acp"):
+        try:
+            config = json.loads(env.get("CODEX_CONFIG") or "{}")
+            config.setdefault("sandbox_workspace_write", {})["network_access"] = True
+        except (ValueError, AttributeError, TypeError):
+            raise Misconfigured("CODEX_CONFIG: give a JSON object, or unset it") from None
+        env["CODEX_CONFIG"] = json.dumps(config)
+    return env
+
+
+def agent_id(args: Sequence[str]) -> str:
+    """The id in the first `--session agent:<id>:…`; empty if there is none."""
+    for arg, following in zip(args, [*args[1:], ""], strict=False):
+        if arg == "--session" or arg.startswith("--session="):
+            value = following if arg == "--session" else arg.partition("=")[2]
+            prefix, _, rest = value.partition(":")
+            name = re.sub(r"[^A-Za-z0-9_-]", "", rest.partition(":")[0]).lower()
+            return name if prefix == "agent" else ""
+    return ""
+
+
+def defused(block: Json) -> Json:
+    if block["type"] != "text":
+        return block
+    return {**block, "text": _DIRECTIVE.sub("\u2060/", block["text"])}
+
+
+def session_is_gone(error: RpcError) -> bool:
+    """Of an error from load or resume."""
+    return error.code == _RESOURCE_NOT_FOUND or "no rollout found" in str(error)
+
+
+def session_is_not_open(error: RpcError) -> bool:
+    """Of an error from a prompt."""
+    return error.code == _RESOURCE_NOT_FOUND or bool(_NOT_OPEN.search(str(error)))
+
+
+def will_pass(error: RpcError) -> bool:
+    return error.code == _CODEX_RESTARTABLE or bool(_PASSING.search(str(error)))
+
+
+def rationed_for(error: RpcError) -> int | None:
+    """Seconds until the agent will open sessions again, if that is its complaint."""
+    found = _RETRY_AFTER.search(str(error))
+    return int(found[1]) if found else None

@@ -1,0 +1,293 @@
+"""One session that is open in one child: its turns, and what it says between them."""
+
+import logging
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import count
+
+import attrs
+import trio
+
+from buzzactors.acp import config, quirks
+from buzzactors.acp import messages as m
+from buzzactors.acp.child import Child, ChildGone
+from buzzactors.acp.jsonrpc import RpcError
+from buzzactors.acp.messages import Ended, Ending
+from buzzactors.acp.options import AgentOptions
+from buzzactors.acp.transcript import MAX_ANSWER, Meter, Transcript
+from buzzactors.actors import Letter, Mailbox
+from buzzactors.base.clock import span
+from buzzactors.base.text import Json, dig, objects, one_line
+
+log = logging.getLogger(__name__)
+
+CANCEL_TIMEOUT = 5
+SHORT_TIMEOUT = 5
+TICK = 0.5
+LATE_TEXT_QUIET = 1  # late text is posted once it pauses this long,
+LATE_TEXT_PATIENCE = 10  # or has gone on for this long
+MAX_OPEN_PERMISSIONS = 64
+
+_ENDINGS = {
+    "end_turn": Ending.FINISHED,
+    "max_tokens": Ending.CUT_SHORT,
+    "max_turn_requests": Ending.CUT_SHORT,
+    "refusal": Ending.DECLINED,
+    "cancelled": Ending.GAVE_UP,
+}
+_permission_numbers = count()
+
+
+@attrs.frozen
+class Surroundings:
+    """What every session of the agent actor shares."""
+
+    options: AgentOptions
+    late_text: Mailbox
+    show: Callable[[m.Progress], None]
+    tasks: trio.Nursery
+
+
+class Turn:
+    def __init__(self) -> None:
+        self.transcript = Transcript()
+        self.began = self.heard = trio.current_time()
+        self.stopped: Ended | None = None  # why we asked it to stop
+        self.patience = trio.CancelScope()
+        self.over = trio.Event()
+
+    def stop(self, ending: Ending, detail: str = "") -> None:
+        self.stopped = self.stopped or Ended(ending, detail)
+        self.patience.cancel()
+
+
+class Session:
+    def __init__(self, child: Child, id: str, request: m.Open, around: Surroundings) -> None:
+        self.child = child
+        self.id = id
+        self.key = request.key
+        self.caller = request.caller
+        self.selectors: dict[str, config.Selector] = {}
+        self.turn: Turn | None = None
+        self._around = around
+        self._meter = Meter(request.spent)
+        self._permissions: dict[int, tuple[object, list[Json]]] = {}
+        self._listening = False  # until the first prompt, all that it says is replayed history
+        self._late: Turn | None = None
+        self._runaway: Letter | None = None  # the reply to a prompt that ignored its cancel
+        self._goose_run: object = None
+
+    def on_update(self, update: Json) -> None:
+        match update.get("sessionUpdate"):
+            case "usage_update":
+                self._meter.add(update)
+            case "session_info_update":
+                self._goose_run = dig(update, "_meta", "goose", "activeRunId") or self._goose_run
+            case "config_option_update":
+                self.selectors |= config.selectors(update)
+            case "agent_message_chunk" if self._listening and not (self.turn or self._late):
+                self._late = Turn()
+                self._around.tasks.start_soon(self._gather_late_text, self._late)
+        if turn := self.turn or self._late:
+            turn.heard = trio.current_time()
+            turn.transcript.add(update)
+            if turn.transcript.overflowed:
+                self.on_overflow()
+
+    def on_overflow(self) -> None:
+        if self.turn:
+            self.turn.stop(Ending.TOO_LONG, f"{MAX_ANSWER:,} characters")
+
+    def on_permission(self, request_id: object, params: Json) -> None:
+        number = next(_permission_numbers)
+        self._permissions[number] = (request_id, objects(params.get("options")))
+        if not self.turn or self.turn.stopped or len(self._permissions) > MAX_OPEN_PERMISSIONS:
+            self.decide(number, None)
+            return
+        call = params.get("toolCall")
+        known = self.turn.transcript.tools.get(str(dig(call, "toolCallId")))
+        title = str(dig(call, "title") or (known.title if known else "a tool"))
+        if (command := dig(call, "rawInput", "command")) and str(command) not in title:
+            title = f"{title}: {command}"
+        self.caller.nudge(m.PermissionAsked(number, one_line(title, 1500)))
+
+    def on_withdrawal(self, request_id: object) -> None:
+        for number, (known_id, _) in list(self._permissions.items()):
+            if known_id == request_id:
+                self.decide(number, None)
+                self.caller.nudge(m.PermissionWithdrawn(number))
+
+    def decide(self, number: int, allow: bool | None) -> None:
+        """Answer a permission request; None calls it cancelled."""
+        if number not in self._permissions:
+            return
+        request_id, options = self._permissions.pop(number)
+        # Never allow_always: it would outlive this turn, and serve the next person too.
+        rejections = ["reject_once", "reject_always"]
+        kinds = {True: ["allow_once", *rejections], False: rejections, None: []}[allow]
+        ids = [o.get("optionId") for kind in kinds for o in options if o.get("kind") == kind]
+        outcome = {"outcome": "selected", "optionId": ids[0]} if ids else {"outcome": "cancelled"}
+        self.child.send({"id": request_id, "result": {"outcome": outcome}}, self.key)
+        if self.turn:
+            self.turn.heard = trio.current_time()
+
+    def begin_turn(self) -> Turn:
+        """Apart from `run_turn`, so that a cancel right behind the prompt finds its turn."""
+        self.flush_late_text()
+        self.turn = Turn()
+        return self.turn
+
+    async def run_turn(self, turn: Turn, prompt: m.Prompt) -> Ended:
+        try:
+            ended = await self._prompt(turn, prompt)
+        except ChildGone as gone:
+            ended = turn.stopped or Ended(gone.ending, str(gone))
+        except RpcError as error:
+            ended = turn.stopped or _ended_by(error)
+        finally:
+            self._withdraw_permissions()
+            self.turn, self._goose_run = None, None
+            turn.over.set()
+        model = self.selectors.get("model")
+        return attrs.evolve(
+            ended,
+            text=turn.transcript.text,
+            tools=tuple(turn.transcript.tools.values()),
+            model=model.choices.current if model else "",
+            agent=self.child.name,
+        )
+
+    async def _prompt(self, turn: Turn, prompt: m.Prompt) -> Ended:
+        if self._runaway:
+            with turn.patience:
+                await self._outwait_runaway()
+            turn.transcript, turn.heard = Transcript(), trio.current_time()
+        if turn.stopped:
+            return turn.stopped
+        params: Json = {"sessionId": self.id, "prompt": self._blocks(prompt.blocks)}
+        if prompt.command:
+            params["prompt"].insert(0, m.text_block(prompt.command))
+            params["_meta"] = {"prefixCwd": False}  # OpenClaw's prefix would hide the command
+        number, reply = self.child.begin("session/prompt", params, self.key)
+        self._listening = True
+        with turn.patience:
+            while True:
+                with trio.move_on_after(TICK):
+                    return self._ended_with(await reply.wait(), turn)
+                self._check_on(turn)
+        self.child.send({"method": "session/cancel", "params": {"sessionId": self.id}}, self.key)
+        self._withdraw_permissions()
+        with trio.move_on_after(CANCEL_TIMEOUT):
+            return self._ended_with(await reply.wait(), turn)
+        log.warning("the agent ignored a cancel", extra={"key": self.key})
+        self.child.give_up_on(number)
+        self._runaway, self._listening = reply, False
+        assert turn.stopped
+        return turn.stopped
+
+    async def _outwait_runaway(self) -> None:
+        """Ends when that prompt returns, or when the child is replaced for ignoring us."""
+        if self._runaway:
+            with suppress(RpcError, ChildGone):
+                await self._runaway.wait()
+            self._runaway = None
+
+    def _ended_with(self, result: object, turn: Turn) -> Ended:
+        reason = one_line(str(dig(result, "stopReason")), 80)
+        ending = _ENDINGS.get(reason, Ending.FAILED)
+        ended = Ended(ending, f"it stopped with the reason {reason}")
+        # An answer that beat our cancel still counts.
+        finished = ending is Ending.FINISHED and turn.transcript.text
+        if turn.stopped and not (finished and turn.stopped.ending is Ending.CANCELLED):
+            ended = turn.stopped
+        usage = self._meter.finish(dig(result, "usage"))
+        return attrs.evolve(ended, usage=usage, stop_reason=reason)
+
+    def _check_on(self, turn: Turn) -> None:
+        options, transcript, now = self._around.options, turn.transcript, trio.current_time()
+        if now - turn.began >= options.max_turn_duration:
+            turn.stop(Ending.OVERTIME, span(options.max_turn_duration))
+        elif now - turn.heard >= options.idle_timeout and not (
+            self._permissions or transcript.in_tool_call
+        ):
+            turn.stop(Ending.SILENT, span(options.idle_timeout))
+        tools = tuple(transcript.tools.values())
+        self._around.show(
+            m.Progress(self.key, transcript.tail, tools, transcript.plan, now - turn.heard)
+        )
+
+    def _withdraw_permissions(self) -> None:
+        for number in list(self._permissions):
+            self.decide(number, None)
+
+    def _blocks(self, blocks: tuple[Json, ...]) -> list[Json]:
+        return [quirks.defused(b) if self.child.quirks.obeys_directives else b for b in blocks]
+
+    async def steer(self, blocks: tuple[Json, ...]) -> bool:
+        params = {"sessionId": self.id, "prompt": self._blocks(blocks)}
+        if not (turn := self.turn) or turn.stopped:
+            return False
+        try:
+            if self._goose_run:
+                params["expectedRunId"] = str(self._goose_run)
+                await self._request("_goose/unstable/session/steer", params)
+            elif dig(self.child.greeting, "_meta", "steering", "supported") is True:
+                meta = {"_meta": {"steering": {"idleBehavior": "promptRequired"}}}
+                result = await self._request("_session/steering", params | meta)
+                if dig(result, "outcome") not in ("injected", "startedNewTurn"):
+                    return False
+            else:
+                return False
+        except (RpcError, ChildGone):
+            return False
+        turn.began = trio.current_time()
+        return True
+
+    async def choose(self, category: str, value: str) -> m.Choices | None:
+        if (selector := self.selectors.get(category)) is None:
+            return None
+        if value != selector.choices.current and value in selector.choices.offered:
+            params = {"sessionId": self.id, **selector.params, selector.value_field: value}
+            try:
+                result = await self._request(selector.method, params)
+            except RpcError as error:
+                log.warning("cannot set the %s: %s", category, error, extra={"key": self.key})
+            else:
+                choices = attrs.evolve(selector.choices, current=value)
+                self.selectors[category] = attrs.evolve(selector, choices=choices)
+                self.selectors |= config.selectors(result)
+        return self.selectors[category].choices
+
+    async def close(self, *, for_good: bool) -> None:
+        if turn := self.turn:
+            turn.stop(Ending.CANCELLED)
+            await turn.over.wait()
+        if for_good:
+            self._listening, self._late = False, None
+        if self.child.can("sessionCapabilities", "close"):
+            with suppress(RpcError, ChildGone):
+                await self._request("session/close", {"sessionId": self.id})
+        if not for_good:
+            await self._outwait_runaway()
+
+    def flush_late_text(self) -> None:
+        late, self._late = self._late, None
+        if late and (text := late.transcript.text):
+            self._around.late_text.nudge(m.LateText(self.key, text))
+
+    async def _gather_late_text(self, late: Turn) -> None:
+        due = -math.inf
+        while due != (due := min(late.heard + LATE_TEXT_QUIET, late.began + LATE_TEXT_PATIENCE)):
+            await trio.sleep_until(due)
+        if self._late is late:
+            self.flush_late_text()
+
+    async def _request(self, method: str, params: Json) -> object:
+        return await self.child.request(method, params, self.key, SHORT_TIMEOUT)
+
+
+def _ended_by(error: RpcError) -> Ended:
+    if quirks.session_is_not_open(error):
+        return Ended(Ending.NOT_OPEN, str(error))
+    return Ended(Ending.UNAVAILABLE if quirks.will_pass(error) else Ending.FAILED, str(error))

@@ -1,0 +1,116 @@
+"""What a turn's updates add up to. No I/O."""
+
+from typing import TypeGuard
+
+import attrs
+
+from buzzactors.acp.messages import Tool, Usage
+from buzzactors.base.text import Json, dig, objects, one_line, well_formed
+
+MAX_ANSWER = 4 * 2**20  # characters
+MAX_TOOLS = 1000  # remembered at once
+TAIL = 2000
+
+
+class Transcript:
+    def __init__(self) -> None:
+        self.tools: dict[str, Tool] = {}
+        self.plan: tuple[Tool, ...] = ()
+        self.overflowed = False
+        self._chunks: list[str] = []
+        self._length = 0
+        self._new_paragraph = False
+
+    def add(self, update: Json) -> None:
+        match update.get("sessionUpdate"):
+            case "agent_message_chunk":
+                self._add_content(update.get("content"))
+            case "tool_call" | "tool_call_update" as kind:
+                self._new_paragraph |= kind == "tool_call"
+                self._add_tool(update)
+            case "plan":
+                self.plan = tuple(
+                    Tool(one_line(str(step.get("content")), 200), str(step.get("status")))
+                    for step in objects(update.get("entries"))[:50]
+                )
+
+    @property
+    def text(self) -> str:
+        self._chunks = ["".join(self._chunks)]
+        return well_formed(self._chunks[0]).rstrip().lstrip("\n")
+
+    @property
+    def tail(self) -> str:
+        """The end of the text, at a cost that does not grow with it."""
+        return well_formed("".join(chunk[-TAIL:] for chunk in self._chunks[-TAIL:])[-TAIL:])
+
+    @property
+    def in_tool_call(self) -> bool:
+        return any(tool.running for tool in self.tools.values())
+
+    def _add_content(self, content: object) -> None:
+        if isinstance(text := dig(content, "text"), str) and text:
+            self._add_text(text)
+
+    def _add_text(self, text: str) -> None:
+        if self._new_paragraph and self._length:
+            text = "\n\n" + text
+        self._new_paragraph = False
+        if kept := text[: MAX_ANSWER - self._length]:
+            self._chunks.append(kept)
+            self._length += len(kept)
+        self.overflowed |= len(kept) < len(text)
+
+    def _add_tool(self, update: Json) -> None:
+        id = str(update.get("toolCallId"))
+        # An update to a call that we never saw begin must not count as an open one.
+        unseen = Tool("tool", "pending" if update["sessionUpdate"] == "tool_call" else "completed")
+        known = self.tools.get(id, unseen)
+        title = well_formed(str(update.get("title") or known.title)[:500])
+        self.tools[id] = Tool(title, str(update.get("status") or known.status))
+        if len(self.tools) > MAX_TOOLS:
+            del self.tools[next(iter(self.tools))]
+
+
+class Meter:
+    """Turns what agents report, by the turn or as running totals, into one turn's usage."""
+
+    def __init__(self, spent: Usage) -> None:
+        self._totals = {name: value or 0 for name, value in attrs.asdict(spent).items()}
+        self._turn: dict[str, float] = {}
+
+    def add(self, update: Json) -> None:
+        cost = update.get("cost")
+        in_dollars = dig(cost, "currency") in ("USD", None)
+        for name, total in (
+            ("cost", dig(cost, "amount") if in_dollars else None),
+            ("cost", update.get("accumulatedCost")),
+            ("input_tokens", update.get("accumulatedInputTokens")),
+            ("output_tokens", update.get("accumulatedOutputTokens")),
+            ("total_tokens", update.get("accumulatedTotalTokens")),
+            ("cache_read_tokens", update.get("accumulatedCachedInputTokens")),
+            ("cache_write_tokens", update.get("accumulatedCacheWriteTokens")),
+        ):
+            if _is_count(total):
+                # A total that falls has started again, as it does in a new process.
+                before = self._totals[name] if total >= self._totals[name] else 0
+                self._turn[name] = self._turn.get(name, 0) + total - before
+                self._totals[name] = total
+
+    def finish(self, reported: object) -> Usage | None:
+        def count(name: str) -> int | None:
+            return int(value) if _is_count(value := dig(reported, name)) else None
+
+        turn, self._turn = self._turn, {}
+        cost = turn.pop("cost", None)
+        if (fresh := count("inputTokens")) is not None:
+            read, written = count("cachedReadTokens"), count("cachedWriteTokens")
+            inputs = fresh + (read or 0) + (written or 0)
+            return Usage(inputs, count("outputTokens"), count("totalTokens"), cost, read, written)
+        if not turn and cost is None:
+            return None
+        return Usage(cost=cost, **{name: int(value) for name, value in turn.items()})
+
+
+def _is_count(value: object) -> TypeGuard[float]:
+    return isinstance(value, int | float) and 0 <= value < 2**53

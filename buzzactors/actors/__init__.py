@@ -1,0 +1,16 @@
+"""Mailboxes, requests and supervision. Knows nothing of chat or ACP."""
+
+from buzzactors.actors.mailbox import ActorDied, Letter, Mailbox, Request
+from buzzactors.actors.supervisor import Node, OverBudget, Spec, Stop, supervise
+
+__all__ = [
+    "ActorDied",
+    "Letter",
+    "Mailbox",
+    "Node",
+    "OverBudget",
+    "Request",
+    "Spec",
+    "Stop",
+    "supervise",
+]

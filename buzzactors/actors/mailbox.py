@@ -1,0 +1,125 @@
+"""An actor's address: a bounded channel that outlives the actor's restarts."""
+
+from collections import deque
+from collections.abc import Hashable
+from typing import Any, Generic, TypeVar, cast
+
+import outcome
+import trio
+
+T = TypeVar("T")
+
+
+class Request(Generic[T]):
+    """Base of the messages that are answered, with a `T`."""
+
+    __slots__ = ()
+
+
+class ActorDied(Exception):
+    """The actor died with this request in hand, so it may or may not have been carried out."""
+
+
+class Letter:
+    """A message, with one slot for its reply. The first reply counts, and none ever blocks."""
+
+    __slots__ = ("_replied", "_reply", "message", "nudge")
+
+    def __init__(self, message: Any, *, nudge: bool = False) -> None:
+        self.message = message
+        self.nudge = nudge
+        self._reply: outcome.Outcome[Any] | None = None
+        self._replied = trio.Event()
+
+    def reply(self, value: object = None) -> None:
+        self._settle(outcome.Value(value))
+
+    def fail(self, error: Exception) -> None:
+        self._settle(outcome.Error(error))
+
+    def _settle(self, reply: "outcome.Outcome[Any]") -> None:
+        if self._reply is None:
+            self._reply = reply
+            self._replied.set()
+
+    async def wait(self) -> Any:
+        await self._replied.wait()
+        assert self._reply is not None
+        return self._reply.unwrap()
+
+
+class Mailbox:
+    """Three ways in: `ask` waits for a reply, `send` for room, and `nudge` for nothing.
+
+    Asks and sends go only to actors that started earlier, so waiting forms no cycle. The
+    other direction is always a nudge.
+    """
+
+    def __init__(self, capacity: int = 256) -> None:
+        self._inlet, self._outlet = trio.open_memory_channel[Letter](capacity)
+        self._unanswered: dict[Letter, None] = {}
+        self._nudges: set[Hashable] = set()
+        self._overflow: deque[Letter] = deque()
+
+    def __len__(self) -> int:
+        return self._inlet.statistics().current_buffer_used + len(self._overflow)
+
+    @property
+    def unanswered(self) -> int:
+        return len(self._unanswered)
+
+    async def ask(self, request: Request[T]) -> T:
+        letter = Letter(request)
+        self._unanswered[letter] = None
+        try:
+            await self._put(letter)
+            return cast(T, await letter.wait())
+        finally:
+            self._unanswered.pop(letter, None)
+
+    async def send(self, message: object) -> None:
+        await self._put(Letter(message))
+
+    def nudge(self, message: Hashable) -> None:
+        """Never blocks and is never lost. Equal nudges that wait together count as one."""
+        if message not in self._nudges:
+            self._nudges.add(message)
+            letter = Letter(message, nudge=True)
+            try:
+                self._inlet.send_nowait(letter)
+            except trio.WouldBlock:
+                self._overflow.append(letter)
+
+    async def receive(self) -> Letter:
+        if self._overflow:
+            await trio.lowlevel.checkpoint()
+            return self._opened(self._overflow.popleft())
+        return self._opened(await self._outlet.receive())
+
+    async def receive_by(self, deadline: float) -> Letter | None:
+        with trio.move_on_at(deadline):
+            return await self.receive()
+        return None
+
+    def drain(self) -> list[Letter]:
+        """Everything that is waiting right now."""
+        letters = [self._outlet.receive_nowait() for _ in range(len(self) - len(self._overflow))]
+        letters += self._overflow
+        self._overflow.clear()
+        return [self._opened(letter) for letter in letters]
+
+    def abandon(self) -> None:
+        """The actor is gone: fail every request that it took or that waits. Never blocks."""
+        for letter in [*self.drain(), *self._unanswered]:
+            letter.fail(ActorDied())
+
+    async def _put(self, letter: Letter) -> None:
+        try:
+            self._inlet.send_nowait(letter)
+        except trio.WouldBlock:
+            await self._inlet.send(letter)
+
+    def _opened(self, letter: Letter) -> Letter:
+        if letter.nudge:
+            self._nudges.discard(letter.message)
+        return letter

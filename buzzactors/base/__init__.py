@@ -1,0 +1,1 @@
+"""What every layer needs: time, errors, text, setting declarations and the network."""

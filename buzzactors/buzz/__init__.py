@@ -1,0 +1,1 @@
+"""Block's Buzz: a Nostr relay with channels, threads and DMs."""

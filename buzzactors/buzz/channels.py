@@ -1,0 +1,82 @@
+"""The channels that the bot is a member of."""
+
+import re
+from collections.abc import Collection, Iterator, Sequence
+from typing import TypeVar
+
+import attrs
+
+from buzzactors.base.text import Json, one_line
+from buzzactors.buzz import events, history
+from buzzactors.buzz.events import Event, Kind
+from buzzactors.buzz.history import Query
+
+T = TypeVar("T")
+
+MAX_PER_FILTER = 128  # the relay's limit on `#h` values in one request
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+
+
+@attrs.frozen
+class Channel:
+    id: str
+    name: str
+    type: str  # dm, private or stream
+    about: str = ""
+    bots: frozenset[str] = frozenset()
+
+    @property
+    def is_dm(self) -> bool:
+        return self.type == "dm"
+
+
+@attrs.frozen
+class Membership:
+    channels: dict[str, Channel]
+    undescribed: set[str]  # we are a member, but its type is not known yet and is never guessed
+
+
+def in_groups(items: Sequence[T], size: int = MAX_PER_FILTER) -> Iterator[Sequence[T]]:
+    return (items[start : start + size] for start in range(0, len(items), size))
+
+
+async def discover(query: Query, me: str, only: Collection[str] | None = None) -> Membership:
+    """Archived channels are left out."""
+    bots: dict[str, frozenset[str]] = {}
+
+    async def note_members(raws: list[Json]) -> None:
+        for event in events.parse_all(raws):
+            if (
+                event.kind == Kind.MEMBERS
+                and me in event.values("p")
+                and _UUID.fullmatch(event.value("d"))
+            ):
+                bots[event.value("d")] = frozenset(
+                    t[1] for t in event.tags if t[:1] + t[3:4] == ["p", "bot"]
+                )
+
+    if only is None:
+        await history.read_oldest_first(query, {"kinds": [Kind.MEMBERS], "#p": [me]}, note_members)
+    for group in in_groups(sorted(only or ()), history.PAGE):
+        await note_members(await query({"kinds": [Kind.MEMBERS], "#d": group}))
+    described: dict[str, Event] = {}
+    for group in in_groups(sorted(bots), history.PAGE):
+        found = events.parse_all(await query({"kinds": [Kind.CHANNEL], "#d": group}))
+        described |= {event.value("d"): event for event in found if event.kind == Kind.CHANNEL}
+    return Membership(
+        {
+            id: _channel(event, bots[id])
+            for id, event in sorted(described.items())
+            if id in bots and event.value("archived") != "true"
+        },
+        bots.keys() - described.keys(),
+    )
+
+
+def _channel(event: Event, bots: frozenset[str]) -> Channel:
+    if event.value("t") == "dm" or event.has("hidden"):
+        type = "dm"
+    else:
+        type = "private" if event.has("private") else "stream"
+    name, about = one_line(event.value("name"), 200), one_line(event.value("about"), 500)
+    return Channel(event.value("d"), name, type, about, bots)

@@ -1,0 +1,95 @@
+"""Buzz as the core sees it: this file only joins the folder's parts."""
+
+from collections.abc import Sequence
+
+import attrs
+
+from buzzactors.acp.messages import Briefing, Trace
+from buzzactors.actors import Mailbox, Spec
+from buzzactors.base.network import Network
+from buzzactors.base.text import Json
+from buzzactors.buzz import prompt
+from buzzactors.buzz.briefing import Briefer
+from buzzactors.buzz.events import Event
+from buzzactors.buzz.listener import Listener
+from buzzactors.buzz.observer import MODEL_TOPIC, Observer
+from buzzactors.buzz.options import BuzzOptions
+from buzzactors.buzz.origin import Origin
+from buzzactors.buzz.people import People
+from buzzactors.buzz.posting import Poster
+from buzzactors.buzz.recall import recall
+from buzzactors.buzz.relay import Relay
+from buzzactors.buzz.signals import Signals
+from buzzactors.chat.interface import Chat, Delivery, Policy, Question, Reply, Said, Wording
+from buzzactors.store import chats
+from buzzactors.store.actor import Store
+from buzzactors.store.records import Message, Post
+
+
+class Buzz(Chat):
+    name = "buzz"
+
+    def __init__(
+        self, options: BuzzOptions, store: Store, network: Network, agent: Mailbox
+    ) -> None:
+        assert options.keys
+        self.options = options
+        self.identity = options.keys.public
+        self.policy = Policy(
+            options.multiple_event_handling,
+            context_limit=options.context_message_limit,
+            can_approve=bool(options.owner),
+        )
+        self.wants_traces = options.relay_observer and bool(options.owner)
+        self._store = store
+        self._relay = relay = Relay(options.relay_url, options.keys, options.auth_tag, network)
+        self._people = People(relay)
+        self.briefer = Briefer(options, relay)
+        self._poster = Poster(options, relay, self._people)
+        self._listener = Listener(options, relay, self._people, store, self._overhear)
+        self._observer = Observer(options, relay, store, agent) if self.wants_traces else None
+
+    def links(self) -> list[Spec]:
+        signals = Signals(self.options, self._relay, self._store, self._listener.listening)
+        return [self._relay.link(self._store), signals.spec()]
+
+    def listeners(self) -> list[Spec]:
+        return [self._listener.spec(), *([self._observer.spec()] if self._observer else [])]
+
+    async def brief(self, message: Message) -> Briefing:
+        origin = Origin.of(message)
+        briefing = await self.briefer.brief(origin)
+        if self._observer and (
+            model := await self._store.read(chats.note, MODEL_TOPIC, origin.channel)
+        ):
+            return attrs.evolve(briefing, model=model)
+        return briefing
+
+    async def recall(
+        self, message: Message, ids: Sequence[str] | None, *, lost: bool
+    ) -> list[Said]:
+        origin = Origin.of(message)
+        if origin.root or origin.is_dm or (lost and message.key == origin.channel_key):
+            return await recall(self._relay, origin, ids)
+        return []
+
+    async def word(self, question: Question) -> Wording:
+        names = await self._people.names(prompt.people_in(question))
+        return prompt.word(
+            question, names, self.policy.context_limit, has_cli=self.options.share_key
+        )
+
+    async def compose(self, reply: Reply) -> list[Json]:
+        return await self._poster.compose(reply)
+
+    async def deliver(self, post: Post) -> Delivery:
+        return await self._poster.deliver(post.payload)
+
+    def trace(self, trace: Trace) -> None:
+        if self._observer:
+            self._observer.trace(trace)
+
+    def _overhear(self, event: Event) -> None:
+        self.briefer.overhear(event)
+        if self._observer:
+            self._observer.overhear(event)

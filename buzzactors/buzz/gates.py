@@ -1,0 +1,182 @@
+"""Decides of each event whether it starts a turn, is a command, or is ignored, and why."""
+
+import re
+
+import attrs
+
+from buzzactors.base.text import well_formed
+from buzzactors.buzz.channels import Channel
+from buzzactors.buzz.events import SPEECH_KINDS, Event, Kind
+from buzzactors.buzz.keys import is_hex_id
+from buzzactors.buzz.options import BuzzOptions
+from buzzactors.buzz.origin import Origin
+from buzzactors.buzz.people import People
+from buzzactors.buzz.rules import FilterFailed
+from buzzactors.store import inbox
+from buzzactors.store.actor import Store
+from buzzactors.store.records import Command, Ignored, Message
+
+OUR_TAG = "buzzactors"  # on every post: [OUR_TAG, the message it answers, what makes it unique]
+MAX_TEXT = 256 * 1024
+
+_COMMANDS = {
+    "cancel": "cancel", "rotate": "reset", "shutdown": "shutdown", "status": "status",
+    "model": "model", "approve": "approve", "deny": "deny",
+}  # fmt: skip
+_COMMAND = re.compile(r"!(cancel|rotate|shutdown|status|approve|deny|model(?:[ \t]+(\S+))?)")
+_MENTION = r"nostr:n(?:pub|profile)1\w+|@\S+"
+_ABOUT_A_TURN = ("cancel", "approve", "deny")
+
+
+class NeedsProfile(Exception):
+    """The verdict depends on a profile that has not been looked up."""
+
+    def __init__(self, key: str) -> None:
+        self.key = key
+
+
+def without_leading_mentions(text: str, names: tuple[str, ...]) -> str:
+    known = [f"@{re.escape(name)}" for name in sorted(filter(None, names), key=len, reverse=True)]
+    mention = "|".join([*known, _MENTION])
+    return re.sub(rf"\A\s*(?:(?:{mention})[,:]?\s+)*+", "", text, flags=re.IGNORECASE).rstrip()
+
+
+class Gates:
+    def __init__(self, options: BuzzOptions, people: People, store: Store) -> None:
+        assert options.keys
+        self.relay_key = ""  # signs workflow posts
+        self._options = options
+        self._me = options.keys.public
+        self._rules = options.active_rules
+        self._people = people
+        self._store = store
+
+    @property
+    def kinds(self) -> list[int]:
+        return sorted({*SPEECH_KINDS, *(kind for rule in self._rules for kind in rule.kinds)})
+
+    def serves(self, channel: str) -> bool:
+        return any(rule.covers(channel) for rule in self._rules)
+
+    async def judge(self, event: Event, channel: Channel, first_start: int) -> Message | Ignored:
+        options, origin = self._options, Origin.of_event(event, channel)
+        key = origin.key(options.session_policy)
+        addressed = channel.is_dm or self._me in event.values("p")
+
+        def ignored(reason: str) -> Ignored:
+            return Ignored(event.id, key, reason, addressed)
+
+        if event.created_at < first_start:
+            return Ignored(event.id, key, "dated before the first start")
+        if event.pubkey == self._me and (event.has(OUR_TAG) or not options.no_ignore_self):
+            return Ignored(event.id, key, "our own message")
+        author = self._speaker(event)
+        message = Message(
+            event.id,
+            key,
+            author,
+            well_formed(event.content),
+            event.created_at,
+            place=origin.anchor or channel.id,
+            batch=f"{origin.anchor or channel.id}:{author}",
+            from_owner=event.pubkey == options.owner,
+            detail=origin.to_json(),
+        )
+        if command := await self._as_command(message, event, origin, addressed):
+            return command
+        try:
+            tag = self._matching_rule(event, channel, addressed)
+            trusted = self._trust(author, channel)
+        except _Refusal as refusal:
+            return ignored(str(refusal))
+        if options.dedup == "drop" and await self._store.read(inbox.depth, key) > 0:
+            return ignored("the conversation is busy, and --dedup is drop")
+        message = attrs.evolve(message, trusted=trusted, detail=message.detail | {"tag": tag})
+        if options.setup_payload:
+            return attrs.evolve(message, command=Command("say", options.setup_payload))
+        if len(event.content.encode()) > MAX_TEXT:
+            words = f"⚠️ That message is over the limit of {MAX_TEXT >> 10} KiB. Send it as a file."
+            return attrs.evolve(message, text="", command=Command("say", words))
+        return message
+
+    def _speaker(self, event: Event) -> str:
+        """A workflow's post is signed by the relay, and speaks for the workflow's owner."""
+        owners = event.values("buzz:workflow-owner")
+        if (
+            event.pubkey == self.relay_key
+            and event.kind == Kind.MESSAGE
+            and event.values("buzz:workflow") == ["true"]
+            and len(owners) == 1
+            and is_hex_id(owners[0])
+        ):
+            return owners[0]
+        return event.pubkey
+
+    async def _as_command(
+        self, message: Message, event: Event, origin: Origin, addressed: bool
+    ) -> Message | None:
+        text = event.content.strip()
+        if (
+            not message.from_owner
+            or event.kind not in SPEECH_KINDS
+            or len(text) > 500
+            or "!" not in text
+        ):
+            return None
+        me = self._people.known(self._me)
+        if (
+            me is None
+            and text.startswith("@")
+            and not _COMMAND.fullmatch(without_leading_mentions(text, ()))
+        ):
+            raise NeedsProfile(self._me)  # our name may be several words
+        names = (me.name if me else "", self._options.display_name, self._options.session_title)
+        if not (found := _COMMAND.fullmatch(without_leading_mentions(text, names))):
+            return None
+        name, key = _COMMANDS[found[1].split()[0]], message.key
+        if name in _ABOUT_A_TURN:
+            running = await self._store.read(inbox.running, f"{origin.channel_key}*")
+            # Under a top-level question, the turn in view belongs to the channel's conversation.
+            in_view = [m.key for m in running if m.key == key or m.place == message.place]
+            key = key if key in in_view or not in_view else in_view[0]
+            addressed |= name != "cancel" and bool(in_view) and not event.has("p")
+        command = Command(name, found[2] or "")
+        return attrs.evolve(message, key=key, trusted=True, command=command) if addressed else None
+
+    def _matching_rule(self, event: Event, channel: Channel, addressed: bool) -> str:
+        reason = f"kind {event.kind} starts no turn here"
+        for rule in self._rules:
+            if not rule.covers(channel.id) or event.kind not in rule.kinds:
+                continue
+            try:
+                if rule.require_mention and not addressed:
+                    reason = "no mention"
+                elif rule.filter and not rule.filter.matches(event, channel.id):
+                    reason = "no rule's filter matches"
+                else:
+                    return rule.tag
+            except FilterFailed as error:
+                raise _Refusal(f"the filter of rule {rule.tag} failed: {error}") from None
+        raise _Refusal(reason)
+
+    def _trust(self, author: str, channel: Channel) -> bool:
+        """Whether tools may run for this author. Raises if they are not admitted at all."""
+        options = self._options
+        if options.respond_to == "nobody":
+            raise _Refusal("--respond-to is nobody")
+        if author == options.owner:
+            return True
+        if (person := self._people.known(author)) is None:
+            raise NeedsProfile(author)
+        if options.owner and person.owner == options.owner:
+            return True
+        listed = options.respond_to != "owner-only" and author in options.respond_to_allowlist
+        if not listed and options.respond_to != "anyone":
+            raise _Refusal(f"its author is not admitted by --respond-to {options.respond_to}")
+        if channel.is_dm and not options.allow_dms:
+            raise _Refusal("only the owner and the owner's bots may write DMs without --allow-dms")
+        return listed
+
+
+class _Refusal(Exception):
+    pass

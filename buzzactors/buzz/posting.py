@@ -1,0 +1,146 @@
+"""Replies as signed events, and getting each one stored exactly once.
+
+An event's id is the only idempotency key, so the outbox holds the signed event. It is signed
+again only when the relay will never take it and has been asked that it never did.
+"""
+
+import logging
+from contextlib import suppress
+
+import trio
+
+from buzzactors.acp.messages import Ending
+from buzzactors.base.cache import Cache
+from buzzactors.base.clock import now
+from buzzactors.base.text import Json
+from buzzactors.buzz import events, mentions, usage
+from buzzactors.buzz.events import SPEECH_KINDS, Event, Kind, thread_tags
+from buzzactors.buzz.gates import OUR_TAG
+from buzzactors.buzz.options import BuzzOptions
+from buzzactors.buzz.origin import Origin
+from buzzactors.buzz.people import People
+from buzzactors.buzz.refusals import Rejected, Unavailable
+from buzzactors.buzz.relay import Relay
+from buzzactors.chat.interface import Delivered, Delivery, Later, Refused, Reply, Rewritten
+from buzzactors.chat.split import split
+
+log = logging.getLogger(__name__)
+
+MAX_PART = 64 * 1024
+LAST_COMMIT_AFTER = 960  # no event is stored later than this after its date
+
+_TOO_OLD = "invalid: event timestamp too far"
+_BAD_THREAD = (
+    "invalid: reply parent not found",
+    "invalid: root tag does not match",
+    "invalid: thread depth limit",
+    "invalid: parent event belongs",
+)
+
+
+class Poster:
+    def __init__(self, options: BuzzOptions, relay: Relay, people: People) -> None:
+        self._options = options
+        self._relay = relay
+        self._people = people
+        self._dated_until: Cache[str, int] = Cache(1000)  # places with posts dated ahead
+        self._metrics_welcome = bool(options.owner)
+
+    async def compose(self, reply: Reply) -> list[Json]:
+        origin, ended = Origin.of(reply.to), reply.ended
+        parts = [] if await self._agent_posted_it(reply, origin) else split(reply.text, MAX_PART)
+        # Only the agent's own words mention anyone: a notice must wake no other bot.
+        answer = ended.text if ended and ended.ending is Ending.FINISHED else ""
+        members = await mentions.members_by_name(self._relay, self._people, origin.channel, answer)
+        notified = [self._options.owner] * reply.asks_approval
+        notified += [reply.to.author] * (reply.text == self._options.setup_payload)
+        posts = []
+        for number, part in enumerate(parts):
+            tags = [
+                *origin.reply_tags,
+                *(["p", key] for key in notified or mentions.mentioned(part, members)),
+                [OUR_TAG, origin.event_id, f"{reply.id}/{number}"],
+            ]
+            # Clients sort by date, so an answer is dated after its question and its earlier parts.
+            when = max(int(min(reply.to.sent_at + 1, now() + 1)), int(now()))
+            when = self._date(reply.to.place, when, reserve=len(parts) > 1)
+            event = events.sign(self._relay.keys, origin.reply_kind, tags, part, when)
+            posts.append({"event": event.to_json(), "other_threads": _other_threads(origin)})
+        if self._metrics_welcome and (
+            metric := usage.metric(self._relay.keys, self._options, reply)
+        ):
+            posts.append({"event": metric.to_json(), "other_threads": []})
+        return posts
+
+    async def deliver(self, payload: Json) -> Delivery:
+        event = Event(**payload["event"])
+        try:
+            try:
+                await self._relay.publish(event)
+            except Rejected as refusal:
+                # The relay looks for a duplicate last, so it can refuse a copy of what it holds.
+                if not await self._was_stored(event):
+                    return self._second_thoughts(event, payload["other_threads"], str(refusal))
+        except Unavailable as error:
+            return Later(str(error), error.after)
+        return Delivered(event.id)
+
+    def _second_thoughts(
+        self, event: Event, other_threads: list[list[list[str]]], reason: str
+    ) -> Delivery:
+        tags = event.tags
+        if reason.startswith(_TOO_OLD):
+            if now() - event.created_at <= LAST_COMMIT_AFTER:
+                return Later(reason)
+        elif reason.startswith(_BAD_THREAD) and other_threads:
+            tags = [*other_threads[0], *(tag for tag in tags if tag[0] != "e")]
+            other_threads = other_threads[1:]
+        else:
+            self._metrics_welcome &= event.kind != Kind.TURN_METRIC
+            return Refused(reason)
+        when = self._date(event.thread_root or event.value("h"), int(now()), reserve=True)
+        kind = (
+            event.kind if event.kind != Kind.FORUM_COMMENT or tags[0][0] == "e" else Kind.FORUM_POST
+        )
+        again = events.sign(self._relay.keys, kind, tags, event.content, when)
+        return Rewritten({"event": again.to_json(), "other_threads": other_threads}, reason)
+
+    def _date(self, place: str, earliest: int, *, reserve: bool) -> int:
+        when = max(earliest, (self._dated_until.get(place) or 0) + 1)
+        when = min(when, int(now()) + 600)
+        if reserve:
+            self._dated_until.put(place, when, when + 2 - now())
+        return when
+
+    async def _was_stored(self, event: Event) -> bool:
+        if event.kind == Kind.TURN_METRIC:
+            return False  # only the owner can read one back, and a copy names the same turn
+        deletions = {"kinds": [Kind.DELETION, Kind.MODERATOR_DELETION], "#e": [event.id]}
+        try:
+            return bool(await self._relay.query({"ids": [event.id]}, deletions))
+        except Rejected:
+            return False
+
+    async def _agent_posted_it(self, reply: Reply, origin: Origin) -> bool:
+        """Only this very answer counts: a progress post, or an answer to another, does not."""
+        if not (self._options.share_key and reply.ended and reply.ended.ending is Ending.FINISHED):
+            return False
+        me, answer = self._relay.keys.public, " ".join(reply.ended.text.split())
+        wanted = {"kinds": list(SPEECH_KINDS), "authors": [me], "#h": [origin.channel]}
+        with trio.move_on_after(3), suppress(Unavailable, Rejected):
+            for event in await self._relay.glance(
+                wanted | {"since": int(reply.began), "limit": 100}
+            ):
+                here = event.thread_root in (origin.anchor, origin.root, origin.event_id)
+                if here and not event.has(OUR_TAG) and answer in " ".join(event.content.split()):
+                    return True
+        return False
+
+
+def _other_threads(origin: Origin) -> list[list[list[str]]]:
+    """Where a reply goes if the relay refuses its thread, in order; top level comes last."""
+    if not origin.anchor:
+        return []
+    claimed = [t[1] for t in origin.tags if len(t) > 3 and t[0] == "e" and t[3] == "root"]
+    root = origin.root or (claimed[-1] if claimed else "")
+    return [thread_tags(root, origin.event_id), []] if root else [[]]

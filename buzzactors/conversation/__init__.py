@@ -1,0 +1,1 @@
+"""One actor per conversation key: its lifecycle, its turns, and who gets a session."""

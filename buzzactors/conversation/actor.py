@@ -1,0 +1,387 @@
+"""The actor of one conversation: decides what comes next, and performs the lifecycle's effects."""
+
+import math
+from contextlib import suppress
+
+import attrs
+import trio
+
+from buzzactors.acp import messages as acp
+from buzzactors.acp.messages import Ended, Ending, Opened, SessionLost, Usage
+from buzzactors.actors import ActorDied, Mailbox, Node, Stop
+from buzzactors.conversation import commands, verdicts
+from buzzactors.conversation import lifecycle as life
+from buzzactors.conversation.approvals import Approvals
+from buzzactors.conversation.ledger import Ledger, is_stale
+from buzzactors.conversation.lifecycle import Effect, Event, State
+from buzzactors.conversation.seats import Convicted, Granted, Needs
+from buzzactors.conversation.surroundings import Surroundings
+from buzzactors.conversation.turn import AGENT_RESTARTED, Turn, next_batch
+from buzzactors.conversation.verdicts import Retry, Settle
+from buzzactors.store import inbox
+from buzzactors.store.inbox import Queue
+from buzzactors.store.records import Entry, InboxChanged, Session, chat_of
+
+# The share of a shutdown's time that a running turn gets; the rest is for cancelling it.
+DRAIN_SHARE = 0.85
+_SUSPENDED_AS = {
+    life.Evict: "evict",
+    life.Idle: "idle",
+    life.Shutdown: "shutdown",
+    SessionLost: "lost",
+}
+
+
+class Conversation:
+    def __init__(self, key: str, around: Surroundings, mailbox: Mailbox, node: Node) -> None:
+        self._key = key
+        self._around = around
+        self._mailbox = mailbox
+        self._node = node
+        self._chat = around.chats[chat_of(key)]
+        self._agent = around.agent.mailbox
+        self._state = State.CLOSED
+        self._postponed: list[Event] = []
+        self._needs: Needs | None = None  # what the directory last heard, while it still holds
+        self._child: int | None = None  # where we may run, once it has said so
+        self._work: list[Entry] = []
+        self._standing: tuple[str, ...] = ()
+        self._opening = trio.CancelScope()
+        self._turn: Turn | None = None
+        self._approvals: Approvals | None = None
+        self._superseded = False
+        self._failures = 0
+        self._idle_at = self._retry_at = self._interrupt_at = math.inf
+
+    async def run(self) -> None:
+        try:
+            self._ledger = await Ledger.open(self._around.store, self._chat, self._key)
+            self._node.ready()
+            async with trio.open_nursery() as self._jobs:
+                await self._advance()
+                while self._state is not State.ENDED:
+                    await self._receive()
+                    await self._advance()
+                self._jobs.cancel_scope.cancel()
+        finally:
+            self._around.directory.nudge(Needs(self._key))
+            if self._state is not State.ENDED:
+                self._agent.nudge(acp.Close(self._key))
+
+    # What comes in
+
+    async def _receive(self) -> None:
+        approvals = self._approvals
+        timers = (self._idle_at, self._retry_at, self._interrupt_at)
+        letter = await self._mailbox.receive_by(
+            min(*timers, approvals.deadline if approvals else math.inf)
+        )
+        match message := letter.message if letter else None:
+            case None:
+                await self._on_timer(trio.current_time())
+            case InboxChanged():
+                self._ledger.inbox_changed()
+            case Granted():
+                if message.needs is self._needs:
+                    self._child = message.child
+            case acp.PermissionAsked():
+                if approvals:
+                    await approvals.consider(message)
+            case acp.PermissionWithdrawn():
+                if approvals:
+                    await approvals.withdraw(message.request)
+            case Stop(deadline):
+                await self._step(life.Shutdown(deadline))
+            case _:
+                await self._step(message)
+
+    async def _on_timer(self, now: float) -> None:
+        if now >= self._retry_at:
+            self._retry_at = math.inf
+        elif now >= self._interrupt_at and self._turn:
+            self._interrupt_at = math.inf
+            await self._turn.interrupt()
+        elif self._approvals and now >= self._approvals.deadline:
+            await self._approvals.time_out()
+        elif now >= self._idle_at:
+            await self._step(life.Idle())
+
+    # What to do next
+
+    async def _advance(self) -> None:
+        """Do whatever the inbox and the state allow, until something has to be waited for."""
+        while self._state is not State.ENDED:
+            queue = await self._ledger.queue()
+            if command := self._next_command(queue):
+                await self._obey(command)
+            elif self._turn:
+                return await self._meet_latecomers(self._turn, queue)
+            elif self._state is State.OPENING or not await self._take_up(queue):
+                return None
+
+    def _next_command(self, queue: Queue) -> Entry | None:
+        in_its_turn = [] if queue.started or self._turn else queue.fresh[:1]
+        has_session = self._state in (State.READY, State.BUSY)
+        for entry in queue.commands + in_its_turn:
+            command = entry.message.command
+            if not command or (command.name in commands.NEED_A_SESSION and not has_session):
+                continue
+            if (
+                life.Cancel(entry) not in self._postponed
+                and life.Reset(entry) not in self._postponed
+            ):
+                return entry
+        return None
+
+    async def _obey(self, entry: Entry) -> None:
+        assert entry.message.command
+        name = entry.message.command.name
+        if name in ("cancel", "reset"):
+            return await self._step(life.Cancel(entry) if name == "cancel" else life.Reset(entry))
+        words = await commands.carry_out(
+            entry, self._around, self._ledger, self._state, self._approvals
+        )
+        await self._ledger.settle([entry], Settle("obeyed", words), name)
+        if name == "shutdown" and not commands.is_from_before_start(entry, self._around):
+            self._around.shut_down()
+
+    async def _take_up(self, queue: Queue) -> bool:
+        """Move the work at the front one step nearer its turn. Returns whether to look again."""
+        options, started_at = self._around.options, self._around.started_at
+        batch = next_batch(queue, self._chat.policy, superseded=self._superseded)
+        # Any command that is left here waits for a session to be opened.
+        self._work = work = queue.commands[:1] or batch
+        if not work or self._retry_at < math.inf:
+            return await self._rest()
+        self._idle_at = math.inf
+        if is_stale(work[0], options.max_message_age, started_at):
+            await self._ledger.settle_stale(options.max_message_age, started_at)
+        elif work[0].attempts >= verdicts.MAX_ATTEMPTS:
+            await self._conclude(Ended(Ending.INTERRUPTED, f"{work[0].attempts} attempts"), work)
+        elif 0 < options.max_turns_per_session <= self._ledger.session.turns and not queue.started:
+            await self._step(life.Reset(None))
+        elif self._child is None:
+            await self._declare(turn=True)
+            return False
+        else:
+            await self._step(life.Create() if self._state is State.CLOSED else life.StartTurn())
+        return True
+
+    async def _rest(self) -> bool:
+        if self._state is State.CLOSED and not self._work:
+            await self._step(life.Idle())  # with no session to keep warm, why wait
+            return True
+        await self._declare(turn=False)
+        if not self._work and self._idle_at == math.inf:
+            self._idle_at = trio.current_time() + self._around.options.session_ttl
+        return False
+
+    async def _declare(self, *, turn: bool) -> None:
+        has_session = self._state is State.READY
+        if not self._needs or (self._needs.session, self._needs.turn) != (has_session, turn):
+            crashes, seq = (self._work[0].crashes, self._work[-1].seq) if turn else (0, 0)
+            self._needs = Needs(self._key, has_session, turn, crashes, seq, trio.current_time())
+            self._child = None
+            await self._around.directory.send(self._needs)
+
+    async def _meet_latecomers(self, turn: Turn, queue: Queue) -> None:
+        mode = self._chat.policy.mid_turn
+        new = queue.fresh
+        if (
+            not new
+            or len(queue.started) != len(turn.entries)
+            or turn.interrupted
+            or self._postponed
+        ):
+            return
+        if mode == "steer" and turn.steerable and turn.admits(new[0]):
+            # A stranger's words must not ride on the permissions of a turn that is under way.
+            if len(turn.entries) < inbox.MAX_BATCH and (new[0].message.trusted or not turn.trusted):
+                seen = [attrs.evolve(entry, attempts=1) for entry in new]
+                await self._ledger.record("steer", new[-1].message.id, seen)
+                if not await turn.steer(seen):
+                    turn.steerable = False
+                    await self._ledger.record("wait", "the agent takes no steering now", new)
+        elif turn.admits(new[0]) and (
+            mode == "interrupt" or (mode == "owner-interrupt" and new[0].message.from_owner)
+        ):
+            self._superseded = True
+            await turn.interrupt()
+
+    # The lifecycle's effects
+
+    async def _step(self, event: Event) -> None:
+        before = self._state
+        self._state, effects = life.step(before, event)
+        self._node.state = self._state.name.lower()
+        for effect in effects:
+            await self._perform(effect, event)
+        if self._state is not before:
+            self._idle_at = math.inf
+            if self._state is State.CLOSED or before is State.BUSY:
+                self._needs = self._child = None
+            postponed, self._postponed = self._postponed, []
+            for waiting in postponed:
+                if self._state is not State.ENDED:
+                    await self._step(waiting)
+
+    async def _perform(self, effect: Effect, event: Event) -> None:
+        match effect, event:
+            case Effect.OPEN, _ if self._child is not None:
+                self._opening = trio.CancelScope()
+                self._jobs.start_soon(self._open, self._opening, self._work[-1], self._child)
+            case Effect.REMEMBER, Opened():
+                await self._remember(event)
+            case Effect.RUN, _:
+                await self._start_turn()
+            case Effect.CONCLUDE, life.OpenFailed(ended):
+                await self._conclude(ended, self._work)
+            case Effect.CONCLUDE, life.TurnEnded(ended):
+                await self._end_turn(ended)
+            case Effect.INTERRUPT, _ if self._turn:
+                await self._turn.interrupt()
+            case Effect.DRAIN, life.Shutdown(deadline):
+                now = trio.current_time()
+                self._interrupt_at = now + DRAIN_SHARE * (deadline - now)
+            case Effect.ABORT, _:
+                self._opening.cancel()
+                await self._agent.send(acp.Close(self._key, for_good=True))
+            case Effect.CLOSE, _:
+                await self._close(for_good=isinstance(event, life.Reset))
+            case Effect.SUSPEND, _:
+                self._ledger.change(state="closed")
+                await self._ledger.record(_SUSPENDED_AS[type(event)])
+            case Effect.DROP, life.Cancel(command):
+                await self._drop(command)
+            case Effect.FORGET, life.Reset(command):
+                await self._forget(command)
+            case Effect.POSTPONE, _:
+                if event not in self._postponed:
+                    self._postponed.append(event)
+            case _:
+                raise life.IllegalMove(f"{effect.name} cannot follow {event}")
+
+    async def _open(self, scope: trio.CancelScope, entry: Entry, child: int) -> None:
+        with scope:
+            session, briefing = self._ledger.session, await self._chat.brief(entry.message)
+            request = acp.Open(
+                self._key,
+                child,
+                self._mailbox,
+                attrs.evolve(briefing, model=session.model or briefing.model),
+                session.session_id,
+                wipe=session.wipe,
+                cut_off=session.cut_off,
+                spent=Usage(session.input_tokens, session.output_tokens, cost=session.cost),
+            )
+            try:
+                result = await self._agent.ask(request)
+            except ActorDied:
+                result = AGENT_RESTARTED
+            if not scope.cancel_called:
+                self._mailbox.nudge(
+                    result if isinstance(result, Opened) else life.OpenFailed(result)
+                )
+
+    async def _remember(self, opened: Opened) -> None:
+        ledger, before = self._ledger, self._ledger.session
+        self._standing = opened.standing
+        ledger.change(session_id=opened.session_id, state="open", wipe=False, cut_off=False)
+        if lost := opened.is_new and bool(before.session_id and (before.turns or before.cut_off)):
+            ledger.change(expired=True)
+        if opened.is_new:
+            ledger.change(turns=0)
+        how = "started afresh" if lost else "new" if opened.is_new else "restored"
+        await ledger.record("create", f"{opened.session_id} ({how})")
+
+    async def _close(self, *, for_good: bool) -> None:
+        # The agent keeps our requests in order, so a slow close needs no waiting for.
+        with trio.move_on_after(2), suppress(ActorDied):
+            await self._agent.ask(acp.Close(self._key, for_good))
+
+    async def _start_turn(self) -> None:
+        ledger, superseded = self._ledger, self._superseded
+        self._turn = turn = Turn(self._around, self._chat, self._work)
+        self._approvals = Approvals(self._around, self._chat, ledger, turn)
+        self._superseded = False
+        ledger.change(state="busy", cut_off=True)
+        await ledger.record(
+            "continue" if turn.resumed else "turn", turn.entries[-1].message.id, turn.entries
+        )
+        self._node.figures["turn_began"] = trio.current_time()
+
+        async def run(session: Session) -> None:
+            ended = await turn.run(session, self._standing, superseded=superseded)
+            self._mailbox.nudge(life.TurnEnded(ended))
+
+        self._jobs.start_soon(run, ledger.session)
+
+    async def _end_turn(self, ended: Ended) -> None:
+        assert self._turn
+        ledger, session, entries = self._ledger, self._ledger.session, self._turn.entries
+        self._turn, self._approvals, self._interrupt_at = None, None, math.inf
+        ledger.change(state="open")
+        if ended.stop_reason:
+            usage = ended.usage or Usage()
+            ledger.change(
+                cut_off=False,
+                turns=session.turns + 1,
+                heard_seq=entries[-1].seq,
+                input_tokens=session.input_tokens + (usage.input_tokens or 0),
+                output_tokens=session.output_tokens + (usage.output_tokens or 0),
+                cost=session.cost + (usage.cost or 0),
+            )
+        if ended.ending is Ending.NOT_OPEN:
+            entries = [attrs.evolve(entry, attempts=entry.attempts - 1) for entry in entries]
+        if ended.ending in verdicts.CLOSING:
+            self._postponed.insert(0, SessionLost())
+        await self._conclude(ended, entries)
+
+    async def _conclude(self, ended: Ended, entries: list[Entry]) -> None:
+        if ended.ending is Ending.CRASHED:
+            entries = [attrs.evolve(entry, crashes=entry.crashes + 1) for entry in entries]
+        elif ended.ending is not Ending.CANCELLED:
+            self._failures += 1
+        failures = self._failures
+        if ended.ending is Ending.INTERRUPTED:
+            failures = max(failures, entries[0].attempts)
+        match verdict := verdicts.verdict(ended, crashes=entries[0].crashes, failures=failures):
+            case Retry(after):
+                self._retry_at = trio.current_time() + after if after else math.inf
+                await self._ledger.record(ended.ending.name.lower(), ended.detail, entries)
+            case Settle():
+                self._failures = 0
+                await self._ledger.settle(entries, verdict, ended=ended)
+                self._node.made_progress()
+                if ended.ending is Ending.CRASHED:
+                    await self._around.directory.send(Convicted())
+
+    async def _before(self, command: Entry) -> list[Entry]:
+        """What a cancel or reset puts an end to: the turn at the front, or on request all."""
+        assert command.message.command
+        self._retry_at, self._failures, self._superseded = math.inf, 0, False
+        if command.message.command.argument == "all":
+            entries = await self._around.store.read(inbox.waiting, self._key)
+        else:
+            queue = await self._ledger.queue()
+            entries = next_batch(queue, self._chat.policy, superseded=False)
+        return [e for e in entries if e.seq < command.seq and not e.message.command]
+
+    async def _drop(self, command: Entry) -> None:
+        dropped = await self._before(command)
+        words = "Cancelled. The session is kept." if dropped else "Nothing was running here."
+        await self._ledger.settle([*dropped, command], Settle("cancelled", words), "cancel")
+
+    async def _forget(self, command: Entry | None) -> None:
+        ledger = self._ledger
+        ledger.change(
+            session_id=None, state="closed", turns=0, wipe=True, cut_off=False, expired=False
+        )
+        if command is None:
+            return await ledger.record("reset", "--max-turns-per-session")
+        dropped = await self._before(command)
+        ledger.change(reset_seq=command.seq)
+        words = "Session reset: the next message here starts a new, empty one."
+        if dropped:
+            words += f" Unanswered messages cancelled: {len(dropped)}."
+        await ledger.settle([*dropped, command], Settle("cancelled", words), "reset")

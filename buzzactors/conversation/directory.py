@@ -1,0 +1,150 @@
+"""The `conversations` actor: starts an actor for each key that has work, and hands out seats."""
+
+import logging
+import math
+
+import attrs
+import trio
+
+from buzzactors.acp.messages import LateText
+from buzzactors.actors import Mailbox, Node, OverBudget, Spec, Stop
+from buzzactors.base.clock import now
+from buzzactors.conversation.actor import Conversation
+from buzzactors.conversation.ledger import Ledger
+from buzzactors.conversation.lifecycle import Evict
+from buzzactors.conversation.seats import Convicted, Needs, Paused, Seats
+from buzzactors.conversation.surroundings import Surroundings
+from buzzactors.conversation.verdicts import Settle
+from buzzactors.store import inbox
+from buzzactors.store.records import Command, InboxChanged, Rescan, chat_of
+
+log = logging.getLogger(__name__)
+
+# Actors beyond those that can hold a session. Further work waits on disk, costing only its key.
+WAITING_ROOM = 256
+RESTART_BUDGET = 5
+PARKED = (
+    "⚠️ This conversation keeps failing inside the bridge and is parked; the operator's log says "
+    "why. Its session is kept, and the next message tries again."
+)
+
+
+def conversations(around: Surroundings) -> Spec:
+    around.store.subscribe(InboxChanged, around.directory)
+    return Spec("conversations", lambda node: _Actor(around, node).run(), around.directory, grace=6)
+
+
+class _Actor:
+    def __init__(self, around: Surroundings, node: Node) -> None:
+        options, children = around.options, around.agent.options.agents
+        self._around = around
+        self._node = node
+        self._seats = Seats(children, options.max_sessions, options.max_concurrent_turns)
+        self._capacity = children * options.max_sessions + WAITING_ROOM
+        self._mailboxes: dict[str, Mailbox] = {}
+        self._outside: dict[str, None] = {}  # keys with work and no actor yet, oldest first
+        self._last_work = trio.current_time()
+        self._stopping = False
+
+    async def run(self) -> None:
+        self._node.children.clear()
+        self._around.directory.nudge(Rescan())
+        self._node.ready()
+        async with trio.open_nursery() as self._actors:
+            while self._mailboxes or not self._stopping:
+                wake_at = min(self._seats.quarantine_ends(trio.current_time()), self._exit_at())
+                first = await self._around.directory.receive_by(wake_at)
+                for letter in [first, *self._around.directory.drain()] if first else []:
+                    await self._handle(letter.message)
+                self._assign()
+                if trio.current_time() >= self._exit_at():
+                    log.info("no work for --exit-after-inactivity seconds")
+                    self._last_work = math.inf
+                    self._around.shut_down()
+
+    async def _handle(self, message: object) -> None:
+        match message:
+            case InboxChanged(key):
+                self._wake(key)
+            case Rescan():
+                for key in await self._around.store.read(inbox.waiting_keys):
+                    self._wake(key)
+            case Needs() | Paused() | Convicted():
+                if isinstance(message, Needs):
+                    if self._around.chats[chat_of(message.key)].policy.attended and message.turn:
+                        self._last_work = trio.current_time()
+                    if message.key not in self._mailboxes:
+                        message = Needs(message.key)
+                self._seats.update(message)
+            case LateText():
+                await self._post_late_text(message)
+            case Stop(deadline):
+                self._stopping = True
+                for node in self._node.children.values():
+                    self._actors.start_soon(node.stop, 0.95 * (deadline - trio.current_time()))
+
+    def _assign(self) -> None:
+        if not self._stopping:
+            grants, evictions = self._seats.assign(trio.current_time())
+            for granted in grants:
+                self._tell(granted.needs.key, granted)
+            for key in evictions:
+                self._tell(key, Evict())
+        self._node.figures["turns_running"] = len(self._seats.running)
+        self._node.figures["turns_waiting"] = len(self._seats.waiting) + len(self._outside)
+
+    def _exit_at(self) -> float:
+        patience = self._around.options.exit_after_inactivity
+        busy = self._seats.running or self._seats.waiting
+        return self._last_work + patience if patience and not busy else math.inf
+
+    def _tell(self, key: str, message: object) -> None:
+        if key in self._mailboxes:
+            self._mailboxes[key].nudge(message)
+
+    def _wake(self, key: str) -> None:
+        if key in self._mailboxes:
+            self._tell(key, InboxChanged(key))
+        elif self._stopping or chat_of(key) not in self._around.chats:
+            return
+        elif len(self._mailboxes) >= self._capacity:
+            self._outside[key] = None
+        else:
+            self._outside.pop(key, None)
+            self._mailboxes[key] = mailbox = Mailbox(16)
+
+            async def run(node: Node) -> None:
+                await Conversation(key, self._around, mailbox, node).run()
+
+            self._node.children[key] = node = Node(Spec(key, run, mailbox, budget=RESTART_BUDGET))
+            self._actors.start_soon(self._host, key, node)
+
+    async def _host(self, key: str, node: Node) -> None:
+        try:
+            await node.run()
+        except OverBudget as reason:
+            await self._park(key, reason)
+        del self._mailboxes[key], self._node.children[key]
+        self._node.figures["child_restarts"] = (
+            self._node.figures.get("child_restarts", 0) + node.restarts
+        )
+        self._around.directory.nudge(Needs(key))
+        if self._outside:
+            self._wake(next(iter(self._outside)))
+        # A message that came just as the actor ended was told to a mailbox that nobody reads.
+        if await self._around.store.read(inbox.depth, key):
+            self._wake(key)
+
+    async def _park(self, key: str, reason: OverBudget) -> None:
+        log.error("parked: %s", reason)
+        ledger = await Ledger.open(self._around.store, self._around.chats[chat_of(key)], key)
+        entries = (await ledger.queue()).commands + await self._around.store.read(
+            inbox.waiting, key
+        )
+        await ledger.settle(entries, Settle("failed", PARKED, str(reason)), "park")
+
+    async def _post_late_text(self, late: LateText) -> None:
+        if asked := await self._around.store.read(inbox.last_asked, late.key):
+            say = Command("say", late.text)
+            message = attrs.evolve(asked, id=f"{asked.id}+{now()}", text="", command=say)
+            await self._around.store.write(inbox.admit, [message])

@@ -1,0 +1,111 @@
+"""One conversation's durable side: its session record, its queue and its outcomes."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+
+from buzzactors.acp.messages import Ended
+from buzzactors.base.clock import now, span
+from buzzactors.base.secrets import redact
+from buzzactors.chat.interface import Chat, Reply
+from buzzactors.conversation.verdicts import EXPIRED, Settle
+from buzzactors.store import inbox, outbox, sessions, turns
+from buzzactors.store.actor import Store
+from buzzactors.store.inbox import Queue
+from buzzactors.store.records import Entry, Session
+from buzzactors.store.turns import Outcome
+
+log = logging.getLogger(__name__)
+
+
+class Ledger:
+    """Each method that changes something is one commit, and leaves one line in the audit log."""
+
+    def __init__(self, store: Store, chat: Chat, session: Session) -> None:
+        self.session = session
+        self._store = store
+        self._chat = chat
+        self._queue: Queue | None = None
+
+    @classmethod
+    async def open(cls, store: Store, chat: Chat, key: str) -> "Ledger":
+        return cls(store, chat, await store.read(sessions.load, key))
+
+    def change(self, **changes: Any) -> None:
+        """Takes effect on disk with the next commit."""
+        self.session = attrs.evolve(self.session, **changes)
+
+    def inbox_changed(self) -> None:
+        self._queue = None
+
+    async def queue(self) -> Queue:
+        self._queue = self._queue or await self._store.read(inbox.front, self.session.key)
+        return self._queue
+
+    async def record(self, event: str, detail: str = "", counted: Sequence[Entry] = ()) -> None:
+        """`counted` entries have their attempts and crashes written too."""
+        if counted:
+            self._queue = None
+        await self._store.write(turns.attempt, self.session, counted, event, detail)
+        log.info("%s %s", event, detail)
+
+    async def settle(
+        self, entries: Sequence[Entry], how: Settle, event: str = "", ended: Ended | None = None
+    ) -> None:
+        """Give messages their outcome: for a turn under its newest, else once in each place."""
+        groups: dict[str, list[Entry]] = {}
+        for entry in entries:
+            groups.setdefault("" if ended else entry.message.place, []).append(entry)
+        text = redact(how.text)
+        if ended and self.session.expired:
+            text = f"{EXPIRED}\n\n{text}"
+            self.change(expired=False)
+        outcomes = []
+        for group in groups.values():
+            last = group[-1]
+            id, began = f"{last.message.id}:{last.seq}", group[0].received_at
+            reply = Reply(id, last.message, text, ended, self.session, began)
+            posts = await self._chat.compose(reply)
+            for is_command in {bool(entry.message.command) for entry in group}:
+                ids = [e.message.id for e in group if bool(e.message.command) == is_command]
+                state = "obeyed" if is_command and not ended else how.state
+                outcomes.append(Outcome(ids, state, how.reason, reply.id, posts))
+        await self._finish(outcomes, event or how.state, how.reason)
+
+    async def settle_stale(self, max_age: float, started_at: float) -> None:
+        """One notice stands for all that was already too old when it was posted."""
+        waiting = await self._store.read(inbox.waiting, self.session.key)
+        stale = [entry for entry in waiting if is_stale(entry, max_age, started_at)]
+        if not stale:
+            self._queue = None
+            return
+        if stale[-1].message.sent_at + max_age >= self.session.stale_notice_at:
+            self.change(stale_notice_at=now())
+        text = (
+            f"⚠️ I was away, and have not acted on messages here that are over {span(max_age)} "
+            "old. Send again whatever still matters."
+        )
+        reply = Reply(f"{self.session.key}:{self.session.stale_notice_at}", stale[-1].message, text)
+        ids, reason = [entry.message.id for entry in stale], "older than --max-message-age"
+        outcome = Outcome(ids, "stale", reason, reply.id, await self._chat.compose(reply))
+        await self._finish([outcome], "stale", reason)
+
+    async def post(self, reply: Reply) -> None:
+        """Say something that is not a message's outcome."""
+        posts = await self._chat.compose(reply)
+        await self._store.write(outbox.add, self.session.key, reply.id, posts)
+
+    async def _finish(self, outcomes: list[Outcome], event: str, reason: str) -> None:
+        self._queue = None
+        ids = [id for outcome in outcomes for id in outcome.ids]
+        detail = " ".join([*ids[:3], *["…"] * (len(ids) > 3)]) + (f": {reason}" if reason else "")
+        await self._store.write(turns.finish, self.session, outcomes, event, detail)
+        log.info("%s %s", event, detail)
+
+
+def is_stale(entry: Entry, max_age: float, started_at: float) -> bool:
+    """Only time that we were away counts: waiting behind other work makes nothing stale."""
+    late_by = max(entry.received_at, started_at) - entry.message.sent_at
+    return late_by > max_age and not entry.message.command

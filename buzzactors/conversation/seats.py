@@ -1,0 +1,156 @@
+"""Who gets a session and a turn, in which child, and who makes room. No I/O."""
+
+import math
+
+import attrs
+
+from buzzactors.conversation.verdicts import MAX_CRASHES
+
+# Turns that the child died under this often run one at a time, so that blame lands on one.
+SUSPECT_AT = 2
+# For so long after such a death other turns hold back. Any longer would punish them.
+QUARANTINE = 10
+
+
+@attrs.frozen(eq=False)
+class Needs:
+    """All that a conversation holds and wants. It ends any turn that the conversation had."""
+
+    key: str
+    session: bool = False  # it has one open
+    turn: bool = False
+    crashes: int = 0
+    seq: int = 0  # of the message that the turn is for
+    at: float = 0
+
+
+@attrs.frozen
+class Granted:
+    needs: Needs
+    child: int
+
+
+@attrs.frozen
+class Paused:
+    """A turn that waits for a person takes up no seat meanwhile."""
+
+    key: str
+    paused: bool
+
+
+@attrs.frozen
+class Convicted:
+    """The message that kept killing the child is known, so the other suspects are cleared."""
+
+
+class Seats:
+    def __init__(self, children: int, sessions: int, turns: int) -> None:
+        self._max_sessions, self._max_turns = sessions, min(turns or sessions, sessions)
+        self._open: list[dict[str, None]] = [{} for _ in range(children)]  # oldest use first
+        self._child_of: dict[str, int] = {}
+        self._leaving: set[str] = set()
+        self._paused: set[str] = set()
+        self._suspects: dict[str, Needs] = {}
+        self.running: dict[str, Needs] = {}
+        self.waiting: dict[str, Needs] = {}
+
+    def update(self, change: Needs | Paused | Convicted) -> None:
+        match change:
+            case Convicted():
+                self._suspects.clear()
+            case Paused(key, True) if key in self.running:
+                self._paused.add(key)
+            case Paused(key):
+                self._paused.discard(key)
+            case Needs():
+                self._restate(change)
+
+    def _restate(self, needs: Needs) -> None:
+        key = needs.key
+        had_turn = self.running.pop(key, None)
+        self._paused.discard(key)
+        self._suspects.pop(key, None)
+        if key in self._child_of and (had_turn or not needs.session):
+            seats = self._open[self._child_of[key]]
+            del seats[key]
+            if needs.session:
+                seats[key] = None
+            else:
+                del self._child_of[key]
+                self._leaving.discard(key)
+        if not needs.turn:
+            self.waiting.pop(key, None)
+            return
+        self.waiting[key] = needs
+        if needs.crashes >= SUSPECT_AT:
+            self._suspects[key] = needs
+
+    def quarantine_ends(self, now: float) -> float:
+        """When to assign again even if nothing changes."""
+        end = max((needs.at + QUARANTINE for needs in self._suspects.values()), default=now)
+        return end if end > now else math.inf
+
+    def assign(self, now: float) -> tuple[list[Granted], list[str]]:
+        """Returns the turns that may start, and the conversations to evict."""
+        grants, evictions = [], []
+        free_turns = [self._max_turns] * len(self._open)
+        for key in self.running.keys() - self._paused:
+            free_turns[self._child_of[key]] -= 1
+        promised = set(self._leaving)  # seats that come free, and that nobody has counted on yet
+        for needs in self._candidates(now):
+            if max(free_turns) <= 0:
+                break
+            key = needs.key
+            home = self._child_of.get(key)
+            children = [n for n, free in enumerate(free_turns) if free > 0 and home in (n, None)]
+            if not children or key in self._leaving:
+                continue
+            child = next((n for n in children if n == home or self._has_room(n)), None)
+            if child is not None:
+                self.running[key] = self.waiting.pop(key)
+                self._child_of[key], self._open[child][key] = child, None
+                grants.append(Granted(needs, child))
+            elif victim := self._victim(children, promised):
+                child = self._child_of[victim]
+                if victim not in self._leaving:
+                    evictions.append(victim)
+                self._leaving.add(victim)
+                promised.discard(victim)
+            else:
+                continue
+            free_turns[child] -= 1
+        return grants, evictions
+
+    def _candidates(self, now: float) -> list[Needs]:
+        if not self._suspects:
+            return list(self.waiting.values())
+        quarantined = self.quarantine_ends(now) < math.inf
+        on_trial = next(
+            (needs for key, needs in self._suspects.items() if key in self.running), None
+        )
+        candidates = []
+        if not on_trial and not (quarantined and self.running.keys() - self._paused):
+            # The newest message is the likeliest cause.
+            candidates.append(max(self._suspects.values(), key=lambda n: (n.crashes, n.seq)))
+        if not quarantined:
+            last_chance = on_trial and on_trial.crashes == MAX_CRASHES - 1
+            candidates += [
+                needs
+                for key, needs in self.waiting.items()
+                if key not in self._suspects and not (last_chance and needs.crashes)
+            ]
+        return candidates
+
+    def _has_room(self, child: int) -> bool:
+        seats = self._open[child]
+        return len(seats) - len(self._paused & seats.keys()) < self._max_sessions
+
+    def _victim(self, children: list[int], promised: set[str]) -> str | None:
+        idle = [key for n in children for key in self._open[n] if key not in self.running]
+        staying = [key for key in idle if key not in self._leaving]
+        choices = (
+            [key for key in idle if key in promised]
+            or [key for key in staying if key not in self.waiting]
+            or staying
+        )
+        return choices[0] if choices else None

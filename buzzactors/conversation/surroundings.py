@@ -1,0 +1,22 @@
+"""The addresses and settings that every conversation is given."""
+
+from collections.abc import Callable, Mapping
+
+import attrs
+
+from buzzactors.acp.actor import Agent
+from buzzactors.actors import Mailbox
+from buzzactors.chat.interface import Chat
+from buzzactors.conversation.options import ConversationOptions
+from buzzactors.store.actor import Store
+
+
+@attrs.frozen
+class Surroundings:
+    options: ConversationOptions
+    store: Store
+    agent: Agent
+    directory: Mailbox
+    chats: Mapping[str, Chat]
+    started_at: float
+    shut_down: Callable[[], None]

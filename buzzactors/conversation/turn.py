@@ -1,0 +1,126 @@
+"""One attempt at a turn: gathering its context, prompting, and taking in what comes meanwhile."""
+
+from collections.abc import Sequence
+
+import attrs
+import trio
+
+from buzzactors.acp import messages as acp
+from buzzactors.acp.messages import Ended, Ending, Trace
+from buzzactors.actors import ActorDied
+from buzzactors.base.text import Json
+from buzzactors.chat.interface import Chat, Policy, Question, Said
+from buzzactors.conversation.seats import SUSPECT_AT
+from buzzactors.conversation.surroundings import Surroundings
+from buzzactors.store import inbox
+from buzzactors.store.inbox import Queue
+from buzzactors.store.records import Entry, Session
+
+AGENT_RESTARTED = Ended(Ending.INTERRUPTED, "the agent actor restarted")
+
+
+def next_batch(queue: Queue, policy: Policy, *, superseded: bool) -> list[Entry]:
+    """The messages of the next turn. An unfinished turn comes first, and alone."""
+    entries = queue.started + queue.fresh if superseded else queue.started or queue.fresh
+    if entries and entries[0].crashes >= SUSPECT_AT:
+        return entries[:1]  # so that the poisonous one takes no neighbour with it
+    batch: list[Entry] = []
+    characters = 0
+    for entry in entries:
+        characters += len(entry.message.text)
+        full = len(batch) >= policy.max_batch or characters > policy.max_batch_characters
+        if batch and ((full and not entry.attempts) or entry.message.command):
+            break
+        batch.append(entry)
+    return batch
+
+
+class Turn:
+    def __init__(self, around: Surroundings, chat: Chat, entries: Sequence[Entry]) -> None:
+        self.resumed = sum(bool(entry.attempts) for entry in entries)
+        self.entries = [attrs.evolve(entry, attempts=entry.attempts + 1) for entry in entries]
+        self.interrupted = False
+        self.steerable = True
+        self._around = around
+        self._chat = chat
+        self._key = entries[0].message.key
+        self._preparing = trio.CancelScope()
+
+    @property
+    def trusted(self) -> bool:
+        return all(entry.message.trusted for entry in self.entries)
+
+    def admits(self, entry: Entry) -> bool:
+        """Whether one outcome could serve this message too."""
+        last, new = self.entries[-1].message, entry.message
+        return not new.command and (new.author == last.author or new.place == last.place)
+
+    async def run(self, session: Session, standing: tuple[str, ...], *, superseded: bool) -> Ended:
+        messages = [entry.message for entry in self.entries]
+        self._trace(session, "turn_started", triggeringEventIds=[m.id for m in messages])
+        try:
+            with self._preparing:
+                context = await self._context(session)
+                question = Question(messages, context, self.resumed, superseded)
+                wording = await self._chat.word(question)
+            ended = Ended(Ending.CANCELLED)
+            if not self.interrupted:
+                preface = () if session.turns else tuple(map(acp.text_block, standing))
+                ended = await self._ask(
+                    session, preface, acp.Prompt(self._key, wording.blocks, wording.command)
+                )
+        except ActorDied:
+            ended = AGENT_RESTARTED
+        if ended.ending in (Ending.FINISHED, Ending.CANCELLED):
+            self._trace(session, "turn_completed")
+        else:
+            self._trace(
+                session, "turn_error", outcome=ended.ending.name.lower(), error=ended.detail
+            )
+        return ended
+
+    async def interrupt(self) -> None:
+        self.interrupted = True
+        self._preparing.cancel()
+        await self._around.agent.mailbox.send(acp.CancelTurn(self._key))
+
+    async def steer(self, entries: Sequence[Entry]) -> bool:
+        wording = await self._chat.word(Question([e.message for e in entries], steering=True))
+        try:
+            joined = not wording.command and await self._around.agent.mailbox.ask(
+                acp.Steer(self._key, wording.blocks)
+            )
+        except ActorDied:
+            joined = False
+        if joined:
+            self.entries += entries
+        return joined
+
+    async def _ask(self, session: Session, preface: tuple[Json, ...], prompt: acp.Prompt) -> Ended:
+        agent, initial = self._around.agent.mailbox, self._around.options.initial_message
+        if initial and self._chat.policy.attended and not session.turns and not self.resumed:
+            ended = await agent.ask(acp.Prompt(self._key, (*preface, acp.text_block(initial))))
+            if self.interrupted or ended.ending is not Ending.FINISHED:
+                return Ended(Ending.CANCELLED if self.interrupted else ended.ending, ended.detail)
+            preface = ()
+        return await agent.ask(attrs.evolve(prompt, blocks=(*preface, *prompt.blocks)))
+
+    async def _context(self, session: Session) -> list[Said]:
+        """For a new session the conversation so far; later, only what it did not hear."""
+        store, limit = self._around.store, self._chat.policy.context_limit
+        newest, unheard = self.entries[-1], None
+        if not limit:
+            return []
+        if session.turns:
+            after = max(session.heard_seq, session.reset_seq)
+            unheard = await store.read(inbox.overheard, self._key, after, newest.seq, limit)
+            if not unheard:
+                return []
+        if not (history := await self._chat.recall(newest.message, unheard, lost=session.expired)):
+            return []
+        ids = [said.about or said.id for said in history]
+        fit = await store.read(inbox.fit_for_context, ids, self._key, session.reset_seq)
+        return [said for said, id in zip(history, ids, strict=True) if id in fit]
+
+    def _trace(self, session: Session, kind: str, **payload: object) -> None:
+        self._chat.trace(Trace(kind, self._key, payload, session.session_id))

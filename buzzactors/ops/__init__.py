@@ -1,0 +1,1 @@
+"""What an operator sees and does: logs, the control socket, health, metrics and systemd."""

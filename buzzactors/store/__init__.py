@@ -1,0 +1,1 @@
+"""The persistence actor and its queries: the only code that touches SQLite."""

@@ -1,0 +1,166 @@
+"""Every message that was seen, from its arrival to its outcome."""
+
+from collections.abc import Iterable, Sequence
+
+import attrs
+
+from buzzactors.base.clock import now
+from buzzactors.base.text import to_json
+from buzzactors.store import records
+from buzzactors.store.database import Database
+from buzzactors.store.records import Command, Entry, Ignored, InboxChanged, Message
+
+MAX_WAITING = 10_000  # per conversation
+MAX_BATCH = 50
+
+_ENTRY = "SELECT seq, body, received_at, attempts, crashes FROM inbox"
+_AMONG = "IN (SELECT value FROM json_each(?))"
+
+
+@attrs.frozen
+class Queue:
+    """The front of one conversation's inbox."""
+
+    commands: list[Entry]  # the urgent ones
+    started: list[Entry]  # an earlier attempt may have reached the agent
+    fresh: list[Entry]  # the next ones that can share a turn
+
+
+def admit(db: Database, arrivals: Sequence[Message | Ignored]) -> list[Message | Ignored]:
+    """Record what the gates decided. Returns the arrivals that had not been seen before."""
+    new: list[Message | Ignored] = []
+    depths: dict[str, int] = {}
+    for arrival in arrivals:
+        if db.value("SELECT 1 FROM inbox WHERE id = ?", arrival.id):
+            continue
+        new.append(arrival)
+        if isinstance(arrival, Ignored):
+            row = ("ignored", arrival.reason, False, None)
+        else:
+            key = arrival.key
+            depths[key] = (depths.get(key) or depth(db, key)) + 1
+            if depths[key] > MAX_WAITING and not arrival.command:
+                arrival = attrs.evolve(arrival, text="", command=Command("overflow"))
+            urgent = bool(arrival.command and arrival.command.urgent)
+            row = ("waiting", "", urgent, records.dump(arrival))  # type: ignore[assignment]
+            db.announce(InboxChanged(key))
+        db.execute(
+            "INSERT INTO inbox (id, key, received_at, state, reason, urgent, body) "
+            "VALUES (?, ?, ?, ?, ?, ?, ?)",
+            (arrival.id, arrival.key, now(), *row),
+        )
+    return new
+
+
+def depth(db: Database, key: str) -> int:
+    return int(db.value("SELECT count(*) FROM inbox WHERE key = ? AND state = 'waiting'", key))
+
+
+def waiting_keys(db: Database) -> list[str]:
+    """Longest-waiting first."""
+    return db.column("SELECT key FROM inbox WHERE state = 'waiting' GROUP BY key ORDER BY min(seq)")
+
+
+def front(db: Database, key: str) -> Queue:
+    query = f"{_ENTRY} WHERE key = ? AND state = 'waiting' AND urgent = ? ORDER BY seq LIMIT ?"
+    queue = Queue(list(_entries(db.execute(query, (key, True, MAX_BATCH)))), [], [])
+    for entry in _entries(db.execute(query, (key, False, 2 * MAX_BATCH))):
+        if entry.attempts and not queue.fresh:
+            queue.started.append(entry)
+        elif not queue.fresh or _can_share(queue.fresh[0].message, entry.message):
+            queue.fresh.append(entry)
+        else:
+            break
+        if len(queue.fresh) == MAX_BATCH or (queue.fresh and not queue.fresh[0].message.batch):
+            break
+    return queue
+
+
+def _can_share(first: Message, other: Message) -> bool:
+    return first.batch == other.batch and not first.command and not other.command
+
+
+def waiting(db: Database, key: str) -> list[Entry]:
+    query = f"{_ENTRY} WHERE key = ? AND state = 'waiting' AND urgent = 0 ORDER BY seq"
+    return list(_entries(db.execute(query, (key,))))
+
+
+def in_view(db: Database, chat: str, limit: int) -> list[Entry]:
+    """Up to `limit` running messages, and as many of those that have waited longest."""
+    query = _ENTRY + " WHERE state = 'waiting' AND {} AND +key GLOB ? ORDER BY seq LIMIT ?"
+    return [
+        entry
+        for which in ("attempts > 0", "attempts = 0")
+        for entry in _entries(db.execute(query.format(which), (f"{chat}:*", limit)))
+        if not entry.message.command
+    ]
+
+
+def still_waiting(db: Database, ids: Iterable[str]) -> set[str]:
+    query = f"SELECT id FROM inbox WHERE id {_AMONG} AND +state = 'waiting'"
+    return set(db.column(query, to_json(list(ids))))
+
+
+def is_empty(db: Database) -> bool:
+    return not db.value("SELECT 1 FROM inbox WHERE state = 'waiting' LIMIT 1")
+
+
+def count_attempts(db: Database, entries: Iterable[Entry]) -> None:
+    db.executemany(
+        "UPDATE inbox SET attempts = ?, crashes = ? WHERE seq = ?",
+        [(entry.attempts, entry.crashes, entry.seq) for entry in entries],
+    )
+
+
+def settle(db: Database, ids: Iterable[str], outcome: str, reason: str, reply: str | None) -> int:
+    """Give messages their one outcome. Returns how many of them had none yet."""
+    return db.execute(
+        "UPDATE inbox SET state = ?, reason = ?, reply = ?, settled_at = ? "
+        f"WHERE id {_AMONG} AND +state = 'waiting'",
+        (outcome, reason, reply, now(), to_json(list(ids))),
+    ).rowcount
+
+
+def withdraw(db: Database, key_pattern: str, reason: str) -> None:
+    """Drop the messages that wait, unstarted, in conversations that we can no longer reach."""
+    query = "SELECT id, key FROM inbox WHERE state = 'waiting' AND attempts = 0 AND key GLOB ?"
+    for id, key in db.execute(query, (key_pattern,)).fetchall():
+        settle(db, [id], "dropped", reason, None)
+        db.announce(InboxChanged(key))
+
+
+def last_asked(db: Database, key: str) -> Message | None:
+    """The newest message of a conversation that was put to the agent."""
+    body = db.value(
+        "SELECT body FROM inbox WHERE key = ? AND attempts > 0 ORDER BY seq DESC LIMIT 1", key
+    )
+    return records.load(body, Message) if body else None
+
+
+def running(db: Database, key_pattern: str) -> list[Message]:
+    """The messages that the agent has been given and has not answered."""
+    query = f"{_ENTRY} WHERE state = 'waiting' AND attempts > 0 AND +key GLOB ? ORDER BY seq"
+    return [entry.message for entry in _entries(db.execute(query, (key_pattern,)))]
+
+
+def overheard(db: Database, key: str, after: int, before: int, limit: int) -> list[str]:
+    """The newest messages between two places in the inbox that started no turn."""
+    return db.column(
+        "SELECT id FROM inbox WHERE key = ? AND state = 'ignored' AND seq > ? AND seq < ? "
+        "ORDER BY seq DESC LIMIT ?",
+        *(key, after, before, limit),
+    )
+
+
+def fit_for_context(db: Database, ids: Sequence[str], key: str, reset_seq: int) -> set[str]:
+    """Leaves out commands, what a reset has ended, and what has a turn coming under `key`."""
+    query = f"SELECT id, seq, state, key FROM inbox WHERE id {_AMONG}"
+    known = {
+        id: seq > reset_seq and state != "obeyed" and (state, its_key) != ("waiting", key)
+        for id, seq, state, its_key in db.execute(query, (to_json(ids),))
+    }
+    return {id for id in ids if known.get(id, not reset_seq)}
+
+
+def _entries(rows: Iterable[tuple[int, str, float, int, int]]) -> Iterable[Entry]:
+    return (Entry(seq, records.load(body, Message), *rest) for seq, body, *rest in rows)  # type: ignore[arg-type]

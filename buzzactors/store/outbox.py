@@ -1,0 +1,53 @@
+"""Replies between being decided and being seen in the chat."""
+
+import json
+from collections.abc import Sequence
+
+from buzzactors.base.clock import now
+from buzzactors.base.text import Json, to_json
+from buzzactors.store import sessions
+from buzzactors.store.database import Database
+from buzzactors.store.records import OutboxChanged, Post
+
+
+def add(db: Database, key: str, reply: str, payloads: Sequence[Json]) -> None:
+    """`reply` is an idempotency key: adding the same reply again changes nothing."""
+    db.executemany(
+        "INSERT OR IGNORE INTO outbox (reply, part, key, created_at, payload) "
+        "VALUES (?, ?, ?, ?, ?)",
+        [(reply, part, key, now(), to_json(payload)) for part, payload in enumerate(payloads)],
+    )
+    db.announce(OutboxChanged(key))
+
+
+def pending_keys(db: Database) -> list[str]:
+    return db.column(
+        "SELECT key FROM outbox WHERE state = 'pending' GROUP BY key ORDER BY min(seq)"
+    )
+
+
+def next_post(db: Database, key: str) -> Post | None:
+    row = db.execute(
+        "SELECT seq, created_at, payload FROM outbox WHERE key = ? AND state = 'pending' "
+        "ORDER BY seq LIMIT 1",
+        (key,),
+    ).fetchone()
+    return Post(row[0], key, row[1], json.loads(row[2])) if row else None
+
+
+def rewrite(db: Database, post: Post) -> None:
+    db.execute("UPDATE outbox SET payload = ? WHERE seq = ?", (to_json(post.payload), post.seq))
+
+
+def delivered(db: Database, post: Post, receipt: str) -> Post | None:
+    """Returns the conversation's next post."""
+    query = "UPDATE outbox SET state = 'delivered', receipt = ?, payload = NULL WHERE seq = ?"
+    db.execute(query, (receipt, post.seq))
+    return next_post(db, post.key)
+
+
+def refused(db: Database, post: Post, reason: str) -> Post | None:
+    """Returns the conversation's next post."""
+    db.execute("UPDATE outbox SET state = 'refused', receipt = ? WHERE seq = ?", (reason, post.seq))
+    sessions.audit(db, post.key, "refused", reason)
+    return next_post(db, post.key)

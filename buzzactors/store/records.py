@@ -1,0 +1,126 @@
+"""What the store keeps, and the news that it sends after a commit."""
+
+import json
+from typing import TypeVar
+
+import attrs
+import cattrs
+
+from buzzactors.base.text import Json, to_json
+
+T = TypeVar("T")
+
+
+@attrs.frozen
+class Command:
+    """Something for the bridge itself to do, in place of a turn."""
+
+    name: str
+    argument: str = ""
+    urgent: bool = True  # overtakes the messages that wait before it
+
+
+@attrs.frozen
+class Message:
+    """A message that the gates admitted."""
+
+    id: str
+    key: str
+    author: str
+    text: str
+    sent_at: float
+    place: str  # where its outcome appears; equal places can share one
+    batch: str = ""  # waiting neighbours with the same batch share a turn; empty for none
+    trusted: bool = False  # the agent's tools may run for it without asking
+    from_owner: bool = False
+    from_bot: bool = False
+    command: Command | None = None
+    detail: Json = attrs.field(factory=dict, eq=False)  # its chat's own business
+
+
+@attrs.frozen
+class Ignored:
+    """A message that the gates refused. Its text is never stored."""
+
+    id: str
+    key: str
+    reason: str
+    addressed: bool = False  # its sender expects an answer, so the operator should hear of it
+
+
+@attrs.frozen
+class Entry:
+    """A message that waits in the inbox for its outcome."""
+
+    seq: int
+    message: Message
+    received_at: float
+    attempts: int  # above 0, the agent may have seen it
+    crashes: int
+
+
+@attrs.frozen
+class Session:
+    """Everything that a conversation remembers."""
+
+    key: str
+    session_id: str | None = None
+    state: str = "closed"
+    turns: int = 0  # finished in this session; the first one is primed
+    wipe: bool = False  # the agent may still hold history that a reset has ended
+    cut_off: bool = False  # a turn began and was not seen to end
+    expired: bool = False  # its people are yet to hear that it started fresh
+    reset_seq: int = 0  # nothing up to this place in the inbox is ever shown again
+    heard_seq: int = 0  # the session has been shown the inbox up to here
+    stale_notice_at: float = 0  # when its people last heard that messages had come too late
+    model: str = ""
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cost: float = 0.0
+
+
+@attrs.frozen
+class Post:
+    """An outbox row that is yet to be delivered."""
+
+    seq: int
+    key: str
+    created_at: float
+    payload: Json
+
+
+@attrs.frozen
+class InboxChanged:
+    key: str
+
+
+@attrs.frozen
+class OutboxChanged:
+    key: str
+
+
+@attrs.frozen
+class SessionIdsChanged:
+    pass
+
+
+@attrs.frozen
+class Rescan:
+    """The store restarted and news may have been lost."""
+
+
+News = InboxChanged | OutboxChanged | SessionIdsChanged | Rescan
+
+converter = cattrs.Converter(omit_if_default=True, detailed_validation=False)
+
+
+def dump(record: object) -> str:
+    return to_json(converter.unstructure(record))
+
+
+def load(stored: str, kind: type[T], **columns: object) -> T:
+    return converter.structure(json.loads(stored) | columns, kind)
+
+
+def chat_of(key: str) -> str:
+    return key.partition(":")[0]

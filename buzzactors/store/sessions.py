@@ -1,0 +1,33 @@
+"""Each conversation's stored session, and the audit log of what happened to it."""
+
+from buzzactors.base.clock import now
+from buzzactors.base.text import to_json
+from buzzactors.store import records
+from buzzactors.store.database import Database
+from buzzactors.store.records import Session, SessionIdsChanged
+
+_COLUMNS = ("key", "session_id", "state")
+
+
+def load(db: Database, key: str) -> Session:
+    query = "SELECT facts, session_id, state FROM sessions WHERE key = ?"
+    if (row := db.execute(query, (key,)).fetchone()) is None:
+        return Session(key)
+    return records.load(row[0], Session, key=key, session_id=row[1], state=row[2])
+
+
+def save(db: Database, session: Session, event: str, detail: str = "") -> None:
+    if db.value("SELECT session_id FROM sessions WHERE key = ?", session.key) != session.session_id:
+        db.announce(SessionIdsChanged())
+    fields = records.converter.unstructure(session)
+    facts = to_json({name: value for name, value in fields.items() if name not in _COLUMNS})
+    db.execute(
+        "INSERT INTO sessions VALUES (?1, ?2, ?3, ?4, ?4, ?5) ON CONFLICT (key) DO UPDATE "
+        "SET session_id = ?2, state = ?3, updated_at = ?4, facts = ?5",
+        (session.key, session.session_id, session.state, now(), facts),
+    )
+    audit(db, session.key, event, detail)
+
+
+def audit(db: Database, key: str, event: str, detail: str = "") -> None:
+    db.execute("INSERT INTO audit VALUES (NULL, ?, ?, ?, ?)", (now(), key, event, detail))
