@@ -128,7 +128,7 @@ class _Actor:
         self._last_in_line[key] = done = trio.Event()
 
         async def in_turn() -> object:
-            if earlier:
+            if earlier is not None:
                 await earlier.wait()
             result = await work()
             done.set()

@@ -1,7 +1,8 @@
 """The pytest fixture. Name this module in `pytest_plugins`, and set `trio_mode = true`."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
+from typing import Any
 
 import pytest
 import trio
@@ -9,12 +10,20 @@ import trio.testing
 
 from buzzactors.testing.harness import Harness, open_harness
 
-# A deadlock would otherwise hang for ever. No test needs more virtual time than this.
-LONGEST_TEST = 90 * 86400
-
 
 @pytest.fixture
-async def harness(tmp_path: Path, autojump_clock: trio.testing.MockClock) -> AsyncIterator[Harness]:
-    with trio.fail_after(LONGEST_TEST):
-        async with open_harness(tmp_path) as opened:
-            yield opened
+async def harness(tmp_path: Path) -> AsyncIterator[Harness]:
+    async with open_harness(tmp_path) as opened:
+        yield opened
+
+
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    # pytest-trio takes a clock only from a test's own arguments, but any runner from a mark.
+    for item in items:
+        if "harness" in getattr(item, "fixturenames", ()):
+            item.add_marker(pytest.mark.trio(run=_run_on_a_virtual_clock))
+
+
+def _run_on_a_virtual_clock(test: Callable[[], Awaitable[Any]], **options: Any) -> Any:
+    options["clock"] = trio.testing.MockClock(autojump_threshold=0)
+    return trio.run(test, **options)

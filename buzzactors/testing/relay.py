@@ -72,9 +72,8 @@ class StandInRelay:
             return _answer(200, {"event_id": event.id, "accepted": True, "message": words})
         except Refusal as refusal:
             prefix = str(refusal).partition(":")[0]
-            return _answer(
-                {"rate-limited": 429, "error": 500}.get(prefix, 400), {"error": str(refusal)}
-            )
+            status = {"rate-limited": 429, "error": 500}.get(prefix, 400)
+            return _answer(status, {"error": str(refusal).removeprefix("error: ")})
 
     def submit(self, raw: object, key: str) -> tuple[Event, str]:
         if not (event := events.parse(raw)):

@@ -61,7 +61,7 @@ class EventStore:
         room = self._room_for(event)
         if event.kind in SPEECH_KINDS:
             self._check_thread(event, room)
-        if "\0" in event.content:
+        if "\0" in event.content or any("\0" in item for tag in event.tags for item in tag):
             raise Refusal("error: internal server error")
         if event.id in self.events:
             return "duplicate:"
