@@ -41,3 +41,16 @@ async def room(harness):
     channel = await harness.channel()
     await harness.start()
     return channel
+
+
+@pytest.fixture(params=["buzz"])
+async def side(request, harness):
+    return harness.sides[request.param]
+
+
+@pytest.fixture
+async def place(harness, side):
+    """A conversation on each chat in turn, with the service running."""
+    made = await side.place()
+    await harness.start()
+    return made

@@ -17,7 +17,7 @@ from buzzactors.acp.opening import Opening, RestoreFailed
 from buzzactors.acp.options import AgentOptions
 from buzzactors.acp.process import Launcher
 from buzzactors.acp.session import Session, Surroundings
-from buzzactors.actors import Letter, Mailbox, Node, Spec, Stop
+from buzzactors.actors import Letter, Mailbox, Node, Setback, Spec, Stop
 from buzzactors.base.errors import Fatal, Misconfigured, first_cause
 
 # So many closed sessions are still listened to, in case they have something to add.
@@ -84,7 +84,7 @@ class _Actor:
             assert isinstance(error, CannotStart)
             if not self._node.has_served:
                 raise start_failure(agent.options.agent_command, error) from None
-            raise error from None
+            raise Setback(f"the child cannot start: {error}") from None
         finally:
             for session in self._sessions.values():
                 session.caller.nudge(m.SessionLost())

@@ -44,8 +44,8 @@ class Opening:
         child.routes[id] = session = Session(child, id, request, self._around)
         session.selectors = config.selectors(result)
         if request.cut_off and child.quirks.runs_outlive_child:
-            stop = {"sessionId": id, "prompt": [m.text_block("/stop")]}
-            await self._call("session/prompt", stop | {"_meta": {"prefixCwd": False}})
+            # With `prefixCwd: false` this prompt would never be answered.
+            await self._call("session/prompt", {"sessionId": id, "prompt": [m.text_block("/stop")]})
         await self._configure(session)
         child.trace("session_resolved", request.key, {"sessionId": id, "isNewSession": is_new})
         captured = {name: result.get(name) for name in ("configOptions", "modes", "models")}

@@ -1,7 +1,7 @@
 """Mailboxes, requests and supervision. Knows nothing of chat or ACP."""
 
 from buzzactors.actors.mailbox import ActorDied, Letter, Mailbox, Request
-from buzzactors.actors.supervisor import Node, OverBudget, Spec, Stop, supervise
+from buzzactors.actors.supervisor import Node, OverBudget, Setback, Spec, Stop, supervise
 
 __all__ = [
     "ActorDied",
@@ -10,6 +10,7 @@ __all__ = [
     "Node",
     "OverBudget",
     "Request",
+    "Setback",
     "Spec",
     "Stop",
     "supervise",

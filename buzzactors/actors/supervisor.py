@@ -22,6 +22,10 @@ class OverBudget(Fatal):
     pass
 
 
+class Setback(Exception):
+    """Ends an actor for a cause outside it. It spends budget, but it is not a bug."""
+
+
 @attrs.frozen
 class Stop:
     """Asks an actor to finish up and return before `deadline`, when it will be killed."""
@@ -110,6 +114,9 @@ class Node:
                 cause = None
         except* Fatal as fatal:
             raise first_cause(fatal) from None
+        except* Setback as setback:
+            cause = describe(setback)
+            log.warning("%s", cause)
         except* Exception as crash:
             cause = describe(crash)
             log.error("crashed: %s", cause, exc_info=first_cause(crash))

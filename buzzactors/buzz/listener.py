@@ -86,12 +86,11 @@ class _Actor:
             while True:
                 connection = await self._relay.connection()
                 try:
+                    if connection.subscriptions:
+                        raise Unavailable("it has the subscriptions of an earlier listener")
                     await self._listen(connection)
                 except* (Unavailable, Rejected) as errors:
                     connection.close(describe(errors))
-                finally:
-                    # Its subscriptions are ours, and the next listener must start without them.
-                    connection.close("the listener restarted")
 
     async def _be_ready_soon(self) -> None:
         await trio.sleep(READY_ANYWAY_AFTER)
@@ -102,7 +101,7 @@ class _Actor:
     async def _listen(self, connection: Connection) -> None:
         kinds = sorted({*self._gates.kinds, *_DESCRIPTIONS, *_STANDING})
         self._subscriptions = Subscriptions(connection, kinds, groups_work=self._groups_work)
-        self._connection = connection
+        self._connection, self._listening_since = connection, now()
         self._channels, self._held = {}, []
         async with trio.open_nursery() as tasks:
             tasks.start_soon(self._read_live)
@@ -258,7 +257,11 @@ class _Actor:
             await trio.sleep(1)  # they may be on their way
         if missed := self._missed(raws):
             await self._take(missed[::-1], late=True)
-            if self._subscriptions.complete and len(self._missed(missed)) < len(missed):
+            # Only a valid event from after we subscribed shows that the link failed us.
+            taken = [raw for raw in missed if not self._intake.is_new(raw)]
+            if self._subscriptions.complete and any(
+                raw["created_at"] > self._listening_since for raw in taken
+            ):
                 raise Unavailable("the link is up but did not deliver everything")
 
     def _missed(self, raws: list[Any]) -> list[Any]:

@@ -14,7 +14,7 @@ from buzzactors.conversation import lifecycle as life
 from buzzactors.conversation.approvals import Approvals
 from buzzactors.conversation.ledger import Ledger, is_stale
 from buzzactors.conversation.lifecycle import Effect, Event, State
-from buzzactors.conversation.seats import Convicted, Granted, Needs
+from buzzactors.conversation.seats import Convicted, Excused, Granted, Needs
 from buzzactors.conversation.surroundings import Surroundings
 from buzzactors.conversation.turn import AGENT_RESTARTED, Turn, next_batch
 from buzzactors.conversation.verdicts import Retry, Settle
@@ -44,6 +44,7 @@ class Conversation:
         self._postponed: list[Event] = []
         self._needs: Needs | None = None  # what the directory last heard, while it still holds
         self._child: int | None = None  # where we may run, once it has said so
+        self._excused: Needs | None = None
         self._work: list[Entry] = []
         self._standing: tuple[str, ...] = ()
         self._opening = trio.CancelScope()
@@ -84,6 +85,8 @@ class Conversation:
             case Granted():
                 if message.needs is self._needs:
                     self._child = message.child
+            case Excused():
+                self._excused = message.needs
             case acp.PermissionAsked():
                 if approvals:
                     await approvals.consider(message)
@@ -185,26 +188,16 @@ class Conversation:
             await self._around.directory.send(self._needs)
 
     async def _meet_latecomers(self, turn: Turn, queue: Queue) -> None:
-        mode = self._chat.policy.mid_turn
-        new = queue.fresh
-        if (
-            not new
-            or len(queue.started) != len(turn.entries)
-            or turn.interrupted
-            or self._postponed
-        ):
+        if self._postponed or not (new := turn.could_take(queue)):
             return
-        if mode == "steer" and turn.steerable and turn.admits(new[0]):
-            # A stranger's words must not ride on the permissions of a turn that is under way.
-            if len(turn.entries) < inbox.MAX_BATCH and (new[0].message.trusted or not turn.trusted):
-                seen = [attrs.evolve(entry, attempts=1) for entry in new]
-                await self._ledger.record("steer", new[-1].message.id, seen)
-                if not await turn.steer(seen):
-                    turn.steerable = False
-                    await self._ledger.record("wait", "the agent takes no steering now", new)
-        elif turn.admits(new[0]) and (
-            mode == "interrupt" or (mode == "owner-interrupt" and new[0].message.from_owner)
-        ):
+        mode, first = self._chat.policy.mid_turn, new[0].message
+        # A stranger's words must not ride on the permissions of a turn that is under way.
+        if mode == "steer" and turn.steerable and (first.trusted or not turn.trusted):
+            seen = [attrs.evolve(entry, attempts=1) for entry in new]
+            await self._ledger.record("steer", new[-1].message.id, seen)
+            if not await turn.steer(seen):
+                await self._ledger.record("wait", "the agent takes no steering now", new)
+        elif mode == "interrupt" or (mode == "owner-interrupt" and first.from_owner):
             self._superseded = True
             await turn.interrupt()
 
@@ -338,6 +331,8 @@ class Conversation:
         await self._conclude(ended, entries)
 
     async def _conclude(self, ended: Ended, entries: list[Entry]) -> None:
+        if ended.ending is Ending.CRASHED and self._excused is self._needs:
+            ended = attrs.evolve(ended, ending=Ending.INTERRUPTED)
         if ended.ending is Ending.CRASHED:
             entries = [attrs.evolve(entry, crashes=entry.crashes + 1) for entry in entries]
         elif ended.ending is not Ending.CANCELLED:

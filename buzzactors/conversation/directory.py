@@ -11,7 +11,6 @@ from buzzactors.actors import Mailbox, Node, OverBudget, Spec, Stop
 from buzzactors.base.clock import now
 from buzzactors.conversation.actor import Conversation
 from buzzactors.conversation.ledger import Ledger
-from buzzactors.conversation.lifecycle import Evict
 from buzzactors.conversation.seats import Convicted, Needs, Paused, Seats
 from buzzactors.conversation.surroundings import Surroundings
 from buzzactors.conversation.verdicts import Settle
@@ -52,7 +51,7 @@ class _Actor:
         self._node.ready()
         async with trio.open_nursery() as self._actors:
             while self._mailboxes or not self._stopping:
-                wake_at = min(self._seats.quarantine_ends(trio.current_time()), self._exit_at())
+                wake_at = min(self._seats.next_change(trio.current_time()), self._exit_at())
                 first = await self._around.directory.receive_by(wake_at)
                 for letter in [first, *self._around.directory.drain()] if first else []:
                     await self._handle(letter.message)
@@ -85,11 +84,8 @@ class _Actor:
 
     def _assign(self) -> None:
         if not self._stopping:
-            grants, evictions = self._seats.assign(trio.current_time())
-            for granted in grants:
-                self._tell(granted.needs.key, granted)
-            for key in evictions:
-                self._tell(key, Evict())
+            for key, order in self._seats.assign(trio.current_time()):
+                self._tell(key, order)
         self._node.figures["turns_running"] = len(self._seats.running)
         self._node.figures["turns_waiting"] = len(self._seats.waiting) + len(self._outside)
 

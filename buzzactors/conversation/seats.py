@@ -4,6 +4,7 @@ import math
 
 import attrs
 
+from buzzactors.conversation.lifecycle import Evict
 from buzzactors.conversation.verdicts import MAX_CRASHES
 
 # Turns that the child died under this often run one at a time, so that blame lands on one.
@@ -31,6 +32,13 @@ class Granted:
 
 
 @attrs.frozen
+class Excused:
+    """Another suspect is joining this turn, and takes the blame if the child dies."""
+
+    needs: Needs
+
+
+@attrs.frozen
 class Paused:
     """A turn that waits for a person takes up no seat meanwhile."""
 
@@ -51,6 +59,7 @@ class Seats:
         self._leaving: set[str] = set()
         self._paused: set[str] = set()
         self._suspects: dict[str, Needs] = {}
+        self._trial_began = -math.inf
         self.running: dict[str, Needs] = {}
         self.waiting: dict[str, Needs] = {}
 
@@ -85,14 +94,16 @@ class Seats:
         if needs.crashes >= SUSPECT_AT:
             self._suspects[key] = needs
 
-    def quarantine_ends(self, now: float) -> float:
-        """When to assign again even if nothing changes."""
-        end = max((needs.at + QUARANTINE for needs in self._suspects.values()), default=now)
-        return end if end > now else math.inf
+    def next_change(self, now: float) -> float:
+        """When to assign again even if nothing happens."""
+        moments = (self._quarantine_end(), self._trial_began + QUARANTINE) if self._suspects else ()
+        return min((moment for moment in moments if moment > now), default=math.inf)
 
-    def assign(self, now: float) -> tuple[list[Granted], list[str]]:
-        """Returns the turns that may start, and the conversations to evict."""
-        grants, evictions = [], []
+    def assign(self, now: float) -> list[tuple[str, Granted | Excused | Evict]]:
+        """Returns what to tell which conversation."""
+        orders: list[tuple[str, Granted | Excused | Evict]] = []
+        if excused := self._end_long_trial(now):
+            orders.append((excused.key, Excused(excused)))
         free_turns = [self._max_turns] * len(self._open)
         for key in self.running.keys() - self._paused:
             free_turns[self._child_of[key]] -= 1
@@ -109,25 +120,38 @@ class Seats:
             if child is not None:
                 self.running[key] = self.waiting.pop(key)
                 self._child_of[key], self._open[child][key] = child, None
-                grants.append(Granted(needs, child))
+                orders.append((key, Granted(needs, child)))
+                if key in self._suspects:
+                    self._trial_began = now
             elif victim := self._victim(children, promised):
                 child = self._child_of[victim]
                 if victim not in self._leaving:
-                    evictions.append(victim)
+                    orders.append((victim, Evict()))
                 self._leaving.add(victim)
                 promised.discard(victim)
             else:
                 continue
             free_turns[child] -= 1
-        return grants, evictions
+        return orders
+
+    def _quarantine_end(self) -> float:
+        return max(needs.at for needs in self._suspects.values()) + QUARANTINE
+
+    def _on_trial(self) -> Needs | None:
+        return next((needs for key, needs in self._suspects.items() if key in self.running), None)
+
+    def _end_long_trial(self, now: float) -> Needs | None:
+        """A suspect that runs on and on must not keep the others waiting."""
+        on_trial = self._on_trial()
+        overdue = now >= self._trial_began + QUARANTINE and len(self._suspects) > 1
+        if on_trial and overdue and on_trial.crashes == SUSPECT_AT:
+            return self._suspects.pop(on_trial.key)
+        return None
 
     def _candidates(self, now: float) -> list[Needs]:
         if not self._suspects:
             return list(self.waiting.values())
-        quarantined = self.quarantine_ends(now) < math.inf
-        on_trial = next(
-            (needs for key, needs in self._suspects.items() if key in self.running), None
-        )
+        quarantined, on_trial = now < self._quarantine_end(), self._on_trial()
         candidates = []
         if not on_trial and not (quarantined and self.running.keys() - self._paused):
             # The newest message is the likeliest cause.

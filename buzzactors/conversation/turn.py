@@ -12,6 +12,7 @@ from buzzactors.base.text import Json
 from buzzactors.chat.interface import Chat, Policy, Question, Said
 from buzzactors.conversation.seats import SUSPECT_AT
 from buzzactors.conversation.surroundings import Surroundings
+from buzzactors.conversation.verdicts import MAX_ATTEMPTS
 from buzzactors.store import inbox
 from buzzactors.store.inbox import Queue
 from buzzactors.store.records import Entry, Session
@@ -50,10 +51,17 @@ class Turn:
     def trusted(self) -> bool:
         return all(entry.message.trusted for entry in self.entries)
 
-    def admits(self, entry: Entry) -> bool:
-        """Whether one outcome could serve this message too."""
-        last, new = self.entries[-1].message, entry.message
-        return not new.command and (new.author == last.author or new.place == last.place)
+    def could_take(self, queue: Queue) -> list[Entry]:
+        """The waiting messages that this turn's one outcome could serve too."""
+        last = self.entries[-1].message
+        worn_out = self.entries[0].attempts >= MAX_ATTEMPTS // 2
+        if self.interrupted or worn_out or len(queue.started) != len(self.entries):
+            return []
+        new = next_batch(queue, self._chat.policy, superseded=True)[len(self.entries) :]
+        related = new and (
+            new[0].message.author == last.author or new[0].message.place == last.place
+        )
+        return new if related else []
 
     async def run(self, session: Session, standing: tuple[str, ...], *, superseded: bool) -> Ended:
         messages = [entry.message for entry in self.entries]
@@ -94,7 +102,8 @@ class Turn:
             joined = False
         if joined:
             self.entries += entries
-        return joined
+        self.steerable = bool(joined)
+        return self.steerable
 
     async def _ask(self, session: Session, preface: tuple[Json, ...], prompt: acp.Prompt) -> Ended:
         agent, initial = self._around.agent.mailbox, self._around.options.initial_message

@@ -24,6 +24,7 @@ from buzzactors.testing.agent import ScriptedAgent
 from buzzactors.testing.launcher import MemoryLauncher
 from buzzactors.testing.network import MemoryNetwork, Server
 from buzzactors.testing.relay import StandInRelay
+from buzzactors.testing.sides import BuzzSide, Side
 from buzzactors.testing.users import User
 
 T = TypeVar("T")
@@ -71,6 +72,7 @@ class Harness:
             "agent_args": "acp,--session,agent:mo:buzz",
             "state_dir": str(self.state_dir),
         }
+        self.sides: dict[str, Side] = {"buzz": BuzzSide(self)}
         self.failure: Fatal | None = None  # why the service last ended by itself
         self.crashes: list[str] = []  # of actors; any that are left at the end fail the test
         self._tasks = tasks

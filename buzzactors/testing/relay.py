@@ -38,6 +38,7 @@ class StandInRelay:
     def __init__(self, url: str, quotas: Quotas = UNLIMITED) -> None:
         self.url = url
         self.quotas = quotas
+        self.rationed: set[str] | None = None  # the keys that the quotas hold for; None for all
         self.delivers_to_groups = True  # older relays do not
         self.store = EventStore(self._broadcast, self._evict)
         self.ephemeral: list[Event] = []
@@ -87,7 +88,7 @@ class StandInRelay:
         if now() >= began + seconds:
             began, used = now(), 0
         self._windows[key, budget] = (began, used + 1)
-        if used >= limit:
+        if used >= limit and (self.rationed is None or key in self.rationed):
             self.calls[key, "refused"] += 1
             raise Refusal(f"rate-limited: quota exceeded; retry in {int(began + seconds - now())}s")
 

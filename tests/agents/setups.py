@@ -67,6 +67,7 @@ async def openclaw(home, model_url, env):
     env |= switched_on(
         "OPENCLAW_NO_AUTO_UPDATE", "OPENCLAW_DISABLE_BONJOUR", "OPENCLAW_SKIP_CHANNELS"
     )
+    env |= switched_on("OPENCLAW_NO_RESPAWN")  # one process, so that a kill -9 leaves its run going
     with (home / "gateway.log").open("wb") as log:
         gateway = subprocess.Popen(
             ["openclaw", "gateway", "run"], env=env, stdout=log, stderr=log, start_new_session=True

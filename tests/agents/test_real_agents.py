@@ -112,7 +112,7 @@ async def test_turns_overlap_and_a_cancel_or_kill_9_in_mid_turn_keeps_the_sessio
     assert "Cancelled" in await bench.answer(stuck)
     assert "MARK-one" in await bench.ask(slow, "PLAIN-0")
 
-    cut_off = await bench.say(quick, "MARK-late SLEEP-4")
+    cut_off = await bench.say(quick, "MARK-late SLEEP-12")
     await bench.model_has("MARK-late")
     await bench.service.kill_agent()
     await bench.service.kill()
@@ -137,9 +137,9 @@ async def test_permissions_and_a_model_error(bench, relay_url, tmp_path):
     assert "⚠️" in told
 
 
+# OpenClaw's sessions are named by key, so its restore cannot fail.
+@pytest.mark.parametrize("bench", ["claude", "codex", "opencode"], indirect=True)
 async def test_a_lost_session_starts_fresh_and_primed(bench, tmp_path):
-    if bench.name == "openclaw":
-        pytest.skip("its sessions are named by key, so a restore cannot fail")
     channel = await bench.channel()
     root = await bench.owner.say(channel, "a topic")
     await bench.ask(channel, "MARK-old", under=root)
