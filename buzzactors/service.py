@@ -63,6 +63,7 @@ class Service:
         attended = [chat for chat in chats if chat.policy.attended]
         agent = Agent(
             settings.agent,
+            store,
             self._world.launcher or self._system_launcher(),
             settings.cwd,
             late_text=directory,

@@ -1,3 +1,7 @@
+import json
+from pathlib import Path
+
+import pytest
 import trio
 
 from buzzactors.testing.agent import AgentError, echo
@@ -64,3 +68,26 @@ async def eventually(condition, within=10):
     with trio.fail_after(within):
         while not condition():
             await trio.sleep(0.02)
+
+
+def offer_settings(harness):
+    def option(id, category, *values):
+        options = [{"value": value, "name": value} for value in values]
+        return {"id": id, "category": category, "currentValue": values[0], "options": options}
+
+    modes = [{"id": id} for id in ("auto", "default", "acceptEdits", "bypassPermissions")]
+    harness.agent.session_fields = {
+        "configOptions": [
+            option("m", "model", "small", "large", "tiny"),
+            option("e", "thought_level", "low", "high"),
+        ],
+        "modes": {"currentModeId": "auto", "availableModes": modes},
+    }
+
+
+def shared_schema(name):
+    """The protocols' own schemas are not ours to ship; they are used if they lie beside us."""
+    path = Path(__file__).parents[2] / "shared" / "schemas" / name
+    if not path.exists():
+        pytest.skip(f"{name} is not in ../shared/schemas")
+    return json.loads(path.read_text())

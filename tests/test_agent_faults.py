@@ -85,7 +85,7 @@ async def test_a_restore_that_goes_wrong_keeps_the_id(harness, room, restore):
         (stops_with("who knows"), "who knows"),
     ],
 )
-async def test_a_turn_without_an_answer_is_told_at_once(harness, room, script, words):
+async def test_fault_13_a_turn_without_an_answer_is_told_at_once(harness, room, script, words):
     harness.agent.script = when("bad", script)
     asked = await harness.mention(room, "bad")
     assert words in (await harness.answer(asked, within=1)).content
@@ -188,7 +188,7 @@ async def test_an_agent_that_rations_sessions_is_waited_for(harness, room):
     assert await harness.ask(room, "hi") == "You said: hi"
 
 
-async def test_an_agent_that_cannot_start_again_ends_the_service(harness, room):
+async def test_fault_12_an_agent_that_cannot_start_again_ends_the_service(harness, room):
     harness.agent.handlers["initialize"] = crash
     harness.kill_child()
     await trio.sleep(1)

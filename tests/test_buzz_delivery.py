@@ -53,7 +53,7 @@ async def test_300_channels_are_heard_at_the_default_quotas_on_old_relays_too(ha
     assert (harness.network.connects, harness.relay.calls[harness.bot.public, "refused"]) == (1, 0)
 
 
-async def test_odd_dates_hide_nothing(harness, room):
+async def test_fault_3_odd_dates_hide_nothing(harness, room):
     await trio.sleep(2000)
     await harness.ask(room, "from the future", at=now() + 800)
     await trio.sleep(400)

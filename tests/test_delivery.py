@@ -9,7 +9,7 @@ from buzzactors.store import inbox
 from tests.helpers import audit, started, when
 
 
-async def test_messages_during_downtime_are_answered_once_oldest_first(harness, side):
+async def test_fault_3_messages_during_downtime_are_answered_once_oldest_first(harness, side):
     place = await side.place()
     too_early = await side.send(place, "before the first start")
     await trio.sleep(2)
@@ -127,7 +127,7 @@ async def test_a_link_that_only_looks_alive_is_found_within_30_seconds(harness, 
     await side.ask(place, "and now?", within=1)
 
 
-async def test_a_long_answer_comes_in_order_with_fences_whole(harness, side, place):
+async def test_fault_11_a_long_answer_comes_in_order_with_fences_whole(harness, side, place):
     code = "".join(f"print('строка {n} 👩‍👩‍👧')\n" for n in range(7000))
 
     async def script(turn):
@@ -155,7 +155,7 @@ async def test_a_reply_refused_for_good_is_recorded_and_blocks_nothing(harness, 
     assert [side.replies(one) for one in sent] == [[], []]
 
 
-async def test_text_after_a_turn_is_posted_in_its_own_conversation(harness, side, place):
+async def test_fault_10_text_after_a_turn_is_posted_in_its_own_conversation(harness, side, place):
     async def talks_late(turn):
         turn.say("first")
         turn.later(2, lambda: turn.say("an after"))

@@ -171,7 +171,7 @@ async def test_shutdown_drains_short_turns_and_leaves_long_ones_for_the_next_sta
     assert "interrupted" in harness.agent.turns[-1].prompt
 
 
-async def test_a_reset_wipes_once_primes_nothing_and_survives_a_kill(harness, room):
+async def test_fault_18_a_reset_wipes_once_primes_nothing_and_survives_a_kill(harness, room):
     root = await harness.mention(room, "SECRET in the root")
     await harness.answer(root)
     await harness.ask(room, "SECRET in the thread", under=root)

@@ -48,7 +48,7 @@ def is_alive(pid):
         return False
 
 
-async def test_conversations_survive_kill_9_and_sigterm_exits_0(owner, live):
+async def test_fault_2_conversations_survive_kill_9_and_sigterm_exits_0(owner, live):
     a, b = [await owner.create_channel(name, live.bot.public) for name in "ab"]
     await live.start()
     dm = await owner.open_dm(live.bot.public)
@@ -87,7 +87,7 @@ async def test_grandchildren_go_even_from_their_own_session_and_others_stay(
 
 
 @linux_only
-async def test_the_key_reaches_neither_the_child_nor_a_log(owner, live, tmp_path):
+async def test_fault_14_the_key_reaches_neither_the_child_nor_a_log(owner, live, tmp_path):
     use_spawning_agent(live, tmp_path)
     live.settings |= {"private_key": live.bot.secret.hex().upper(), "log_level": "debug"}
     live.env["NOSTR_PRIVATE_KEY"] = live.bot.nsec

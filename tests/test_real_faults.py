@@ -31,7 +31,8 @@ async def test_1000_messages_through_50_sigkills(owner, live):
         await live_answer(owner, message, within=60)
     await trio.sleep(2)
     posts = [e for room in rooms for e in await owner.messages(room) if e.pubkey == live.bot.public]
-    answered = Counter(re.match(r"You said: (number-\d+)|", post.content)[1] for post in posts)
+    said = [post.content.partition("Earlier in")[0] for post in posts]
+    answered = Counter(re.findall(r"number-\d+", " ".join(said)))
     assert answered == Counter(f"number-{n}" for n in range(1000))
     assert " continue " in live.log
 

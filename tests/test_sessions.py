@@ -66,7 +66,9 @@ async def test_without_a_session_flag_sessions_are_still_separate(harness):
     assert [call["_meta"] for call in harness.agent.calls("session/new")] == [{}, {}]
 
 
-async def test_a_thread_is_primed_once_and_then_told_only_what_it_did_not_hear(harness, room):
+async def test_fault_7_a_thread_is_primed_once_and_then_told_only_what_it_did_not_hear(
+    harness, room
+):
     root = await harness.mention(room, "the root")
     await harness.answer(root)
     await harness.ask(room, "ELSEWHERE")
@@ -133,7 +135,7 @@ async def test_a_session_that_is_gone_starts_fresh_primed_with_one_notice(
     assert bool(harness.agent.calls("session/load")) != cannot_load
 
 
-async def test_eight_threads_run_at_once_on_one_child(harness, room):
+async def test_fault_5_eight_threads_run_at_once_on_one_child(harness, room):
     roots = [await harness.owner.say(room, f"topic {n}") for n in range(8)]
     began = trio.current_time()
     for asked in [await harness.mention(room, "sleep:2", under=root) for root in roots]:
@@ -142,7 +144,7 @@ async def test_eight_threads_run_at_once_on_one_child(harness, room):
     assert len(harness.launcher.processes) == 1
 
 
-async def test_eight_follow_ups_get_eight_answers(harness, room):
+async def test_fault_1_eight_follow_ups_get_eight_answers(harness, room):
     root = await harness.owner.say(room, "topic")
     for _ in range(8):
         await harness.ask(room, "same words", under=root)
@@ -158,7 +160,7 @@ async def test_only_the_owners_mentions_are_answered(harness, room):
     assert harness.agent.turns == []
 
 
-async def test_forged_and_malformed_frames_are_skipped(harness, room):
+async def test_fault_15_forged_and_malformed_frames_are_skipped(harness, room):
     real = harness.owner.sign(9, [["h", room], ["p", harness.bot.public]], "real")
     forged = events.sign(harness.new_user().keys, 9, real.tags, "!shutdown").to_json()
     (socket,) = harness.network.sockets

@@ -19,6 +19,7 @@ from buzzactors.acp.process import Launcher
 from buzzactors.acp.session import Session, Surroundings
 from buzzactors.actors import Letter, Mailbox, Node, Setback, Spec, Stop
 from buzzactors.base.errors import Fatal, Misconfigured, first_cause
+from buzzactors.store.actor import Store
 
 # So many closed sessions are still listened to, in case they have something to add.
 CLOSED_BUT_HEARD = 256
@@ -29,6 +30,7 @@ class Agent:
     """The actor's address, and what it needs to start."""
 
     options: AgentOptions
+    store: Store
     launcher: Launcher
     cwd: Path
     late_text: Mailbox
@@ -69,7 +71,9 @@ class _Actor:
         agent.launcher.kill_leftovers()
         try:
             async with trio.open_nursery() as self._tasks:
-                self._around = Surroundings(agent.options, agent.late_text, agent.show, self._tasks)
+                self._around = Surroundings(
+                    agent.options, agent.store, agent.late_text, agent.show, self._tasks
+                )
                 self._report(None)
                 async with trio.open_nursery() as keeping:
                     for keeper in self._keepers:

@@ -80,6 +80,10 @@ class Child:
         return str(dig(self.greeting, "agentInfo", "name") or "agent")
 
     @property
+    def takes_steering(self) -> bool:
+        return dig(self.greeting, "_meta", "steering", "supported") is True
+
+    @property
     def is_busy(self) -> bool:
         return bool(self._pending)
 

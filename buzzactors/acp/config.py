@@ -13,6 +13,9 @@ class Selector:
     params: Json
     value_field: str
 
+    def showing(self, value: str) -> "Selector":
+        return attrs.evolve(self, choices=attrs.evolve(self.choices, current=value))
+
 
 def selectors(result: object) -> dict[str, Selector]:
     """By category, from the result of new, load or resume. Config options outrank older forms."""

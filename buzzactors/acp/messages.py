@@ -87,6 +87,7 @@ class Opened:
     session_id: str
     is_new: bool
     standing: tuple[str, ...]  # what the agent could not take in advance, for the first prompt
+    steerable: bool = False
 
 
 @attrs.frozen

@@ -13,11 +13,13 @@ from buzzactors.acp.child import Child
 from buzzactors.acp.jsonrpc import RpcError
 from buzzactors.acp.session import SHORT_TIMEOUT, Session, Surroundings
 from buzzactors.base.text import Json, dig, objects, well_formed
+from buzzactors.store import chats, records
 
 log = logging.getLogger(__name__)
 
 RATIONING_PATIENCE = 120
 MAX_LIST_PAGES = 1000
+_SELECTORS = "acp.selectors"
 
 
 class RestoreFailed(Exception):
@@ -42,7 +44,7 @@ class Opening:
             id = result["sessionId"]
         assert id and result is not None
         child.routes[id] = session = Session(child, id, request, self._around)
-        session.selectors = config.selectors(result)
+        session.selectors = await self._selectors(result, is_new=is_new)
         if request.cut_off and child.quirks.runs_outlive_child:
             # With `prefixCwd: false` this prompt would never be answered.
             await self._call("session/prompt", {"sessionId": id, "prompt": [m.text_block("/stop")]})
@@ -52,7 +54,23 @@ class Opening:
         chosen = {"sessionId": id, "modelOverridden": bool(request.briefing.model)}
         child.trace("session_config_captured", request.key, captured | chosen)
         delivered = await self._deliver_standing_text(id)
-        return session, m.Opened(id, is_new, () if delivered else request.briefing.standing)
+        standing = () if delivered else request.briefing.standing
+        return session, m.Opened(
+            id, is_new, standing, child.takes_steering or child.quirks.steers_by_run_id
+        )
+
+    async def _selectors(self, result: Json, *, is_new: bool) -> dict[str, config.Selector]:
+        """A restore may describe no settings; they are then those of the last new session."""
+        store, found = self._around.store, config.selectors(result)
+        if is_new and found:
+            unset = {name: selector.showing("") for name, selector in found.items()}
+            await store.write_lazily(
+                chats.set_note, _SELECTORS, self._child.name, records.dump(unset)
+            )
+        elif not is_new and not found:
+            noted = await store.read(chats.note, _SELECTORS, self._child.name)
+            return records.load(noted or "{}", dict[str, config.Selector])
+        return found
 
     async def _restore(self, id: str) -> Json | None:
         """None if the session is definitely gone, or the agent cannot restore any."""

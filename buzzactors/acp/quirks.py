@@ -43,6 +43,7 @@ class Quirks:
     refuses_mcp_servers: bool = False
     # Its error for an unknown session says nothing, so only its list can tell.
     list_tells_if_gone: bool = False
+    steers_by_run_id: bool = False
     standing_text_in: str = ""
 
 
@@ -54,7 +55,7 @@ _BY_NAME = {
         refuses_mcp_servers=True,
     ),
     "opencode": Quirks(list_tells_if_gone=True),
-    "goose": Quirks(standing_text_in="goose-request"),
+    "goose": Quirks(standing_text_in="goose-request", steers_by_run_id=True),
     "@agentclientprotocol/claude-agent-acp": Quirks(standing_text_in="meta"),
 }
 

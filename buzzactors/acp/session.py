@@ -19,6 +19,7 @@ from buzzactors.acp.transcript import MAX_ANSWER, Meter, Transcript
 from buzzactors.actors import Letter, Mailbox
 from buzzactors.base.clock import span
 from buzzactors.base.text import Json, dig, objects, one_line
+from buzzactors.store.actor import Store
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +45,7 @@ class Surroundings:
     """What every session of the agent actor shares."""
 
     options: AgentOptions
+    store: Store
     late_text: Mailbox
     show: Callable[[m.Progress], None]
     tasks: trio.Nursery
@@ -232,7 +234,7 @@ class Session:
             if self._goose_run:
                 params["expectedRunId"] = str(self._goose_run)
                 await self._request("_goose/unstable/session/steer", params)
-            elif dig(self.child.greeting, "_meta", "steering", "supported") is True:
+            elif self.child.takes_steering:
                 meta = {"_meta": {"steering": {"idleBehavior": "promptRequired"}}}
                 result = await self._request("_session/steering", params | meta)
                 if dig(result, "outcome") not in ("injected", "startedNewTurn"):
@@ -254,8 +256,7 @@ class Session:
             except RpcError as error:
                 log.warning("cannot set the %s: %s", category, error, extra={"key": self.key})
             else:
-                choices = attrs.evolve(selector.choices, current=value)
-                self.selectors[category] = attrs.evolve(selector, choices=choices)
+                self.selectors[category] = selector.showing(value)
                 self.selectors |= config.selectors(result)
         return self.selectors[category].choices
 

@@ -46,7 +46,6 @@ class Conversation:
         self._child: int | None = None  # where we may run, once it has said so
         self._excused: Needs | None = None
         self._work: list[Entry] = []
-        self._standing: tuple[str, ...] = ()
         self._opening = trio.CancelScope()
         self._turn: Turn | None = None
         self._approvals: Approvals | None = None
@@ -278,7 +277,7 @@ class Conversation:
 
     async def _remember(self, opened: Opened) -> None:
         ledger, before = self._ledger, self._ledger.session
-        self._standing = opened.standing
+        self._opened = opened
         ledger.change(session_id=opened.session_id, state="open", wipe=False, cut_off=False)
         if lost := opened.is_new and bool(before.session_id and (before.turns or before.cut_off)):
             ledger.change(expired=True)
@@ -294,7 +293,7 @@ class Conversation:
 
     async def _start_turn(self) -> None:
         ledger, superseded = self._ledger, self._superseded
-        self._turn = turn = Turn(self._around, self._chat, self._work)
+        self._turn = turn = Turn(self._around, self._chat, self._work, self._opened)
         self._approvals = Approvals(self._around, self._chat, ledger, turn)
         self._superseded = False
         ledger.change(state="busy", cut_off=True)
@@ -304,7 +303,7 @@ class Conversation:
         self._node.figures["turn_began"] = trio.current_time()
 
         async def run(session: Session) -> None:
-            ended = await turn.run(session, self._standing, superseded=superseded)
+            ended = await turn.run(session, superseded=superseded)
             self._mailbox.nudge(life.TurnEnded(ended))
 
         self._jobs.start_soon(run, ledger.session)

@@ -37,11 +37,14 @@ def next_batch(queue: Queue, policy: Policy, *, superseded: bool) -> list[Entry]
 
 
 class Turn:
-    def __init__(self, around: Surroundings, chat: Chat, entries: Sequence[Entry]) -> None:
+    def __init__(
+        self, around: Surroundings, chat: Chat, entries: Sequence[Entry], opened: acp.Opened
+    ) -> None:
         self.resumed = sum(bool(entry.attempts) for entry in entries)
         self.entries = [attrs.evolve(entry, attempts=entry.attempts + 1) for entry in entries]
         self.interrupted = False
-        self.steerable = True
+        self.steerable = opened.steerable
+        self._standing = opened.standing
         self._around = around
         self._chat = chat
         self._key = entries[0].message.key
@@ -63,7 +66,7 @@ class Turn:
         )
         return new if related else []
 
-    async def run(self, session: Session, standing: tuple[str, ...], *, superseded: bool) -> Ended:
+    async def run(self, session: Session, *, superseded: bool) -> Ended:
         messages = [entry.message for entry in self.entries]
         self._trace(session, "turn_started", triggeringEventIds=[m.id for m in messages])
         try:
@@ -73,7 +76,7 @@ class Turn:
                 wording = await self._chat.word(question)
             ended = Ended(Ending.CANCELLED)
             if not self.interrupted:
-                preface = () if session.turns else tuple(map(acp.text_block, standing))
+                preface = () if session.turns else tuple(map(acp.text_block, self._standing))
                 ended = await self._ask(
                     session, preface, acp.Prompt(self._key, wording.blocks, wording.command)
                 )
