@@ -16,6 +16,9 @@ from buzzactors.chat.interface import Chat
 from buzzactors.chat.sender import sender
 from buzzactors.conversation.directory import conversations
 from buzzactors.conversation.surroundings import Surroundings
+from buzzactors.ops.actor import Ops
+from buzzactors.ops.health import Health
+from buzzactors.ops.metrics import Metrics
 from buzzactors.settings import Settings
 from buzzactors.store import database
 from buzzactors.store.actor import Store
@@ -36,6 +39,8 @@ class Service:
     def __init__(self, settings: Settings, world: World) -> None:
         self.root = Node(Spec("service", lambda _: self.run()))
         self.store = Store(settings.state_dir, world.disk)
+        self.health = Health(self.root, self.store)
+        self.metrics = Metrics()
         self._settings = settings
         self._world = world
         self._stop = trio.Event()
@@ -43,6 +48,7 @@ class Service:
 
     def stop(self) -> None:
         """Drain and return from `run`. To cancel `run` instead is to cut the power."""
+        self._settings.systemd.notify("STOPPING=1", "STATUS=Draining")
         self._stop.set()
 
     async def run(self) -> None:
@@ -72,7 +78,14 @@ class Service:
             mailbox=agent_mailbox,
         )
         around = Surroundings(
-            settings.conversation, store, agent, directory, self._chats, now(), self.stop
+            settings.conversation,
+            store,
+            agent,
+            directory,
+            self._chats,
+            now(),
+            self.stop,
+            self.metrics.record,
         )
         identities = {chat.name: chat.identity for chat in attended}
         return [
@@ -82,6 +95,7 @@ class Service:
             agent.spec(),
             conversations(around),
             *(spec for chat in chats for spec in chat.listeners()),
+            Ops(settings.service, self.health, self.metrics, settings.systemd).spec(),
         ]
 
     def _make_chats(self, agent: Mailbox) -> list[Chat]:

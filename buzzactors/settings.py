@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import attrs
-import platformdirs
 
 from buzzactors import config_file
 from buzzactors.acp import quirks
@@ -22,7 +21,9 @@ from buzzactors.buzz import rules
 from buzzactors.buzz.briefing import shared_credentials
 from buzzactors.buzz.options import ANY_KIND, BuzzOptions
 from buzzactors.conversation.options import ConversationOptions
+from buzzactors.ops import bots
 from buzzactors.ops.options import ServiceOptions
+from buzzactors.ops.systemd import Systemd
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -56,6 +57,7 @@ class Settings:
     argv: list[str]
     child_env: Mapping[str, str] = attrs.field(repr=False)
     stop_within: float
+    systemd: Systemd
 
 
 def declared(group: type) -> Iterator[tuple[str, Setting, Any]]:
@@ -123,12 +125,13 @@ def load(flags: Mapping[str, object], env: Mapping[str, str]) -> Settings:
         agent,
         sources.read(ConversationOptions),
         buzz,
-        service.state_dir or _default_state_dir(env, buzz, under_desktop),
+        service.state_dir or _default_state_dir(service.bot, env, buzz, under_desktop),
         Path.cwd(),
         quirks.command_line(agent.agent_command, agent.agent_args),
         child_environment(agent, env, buzz),
         # Desktop kills us one second after asking; systemd's users are promised ten.
         stop_within=0.6 if under_desktop else 9,
+        systemd=Systemd(env),
     )
 
 
@@ -166,7 +169,12 @@ def child_environment(
 
 def _with_config_file(sources: Sources) -> tuple[Sources, Json]:
     """Returns the sources with the file's settings added, and the file's tables."""
-    path = sources.read(ServiceOptions).config
+    service = sources.read(ServiceOptions)
+    path = service.config
+    if path is None and service.bot and not (path := bots.Bot.find(service.bot).config).exists():
+        raise Misconfigured(
+            f"--bot: there is no {path}; make it with `buzzactors init {service.bot}`"
+        )
     if path is None and sources.read(BuzzOptions).subscribe == "config":
         path = Path("buzz-acp.toml")
     if path is None:
@@ -185,6 +193,8 @@ def _with_config_file(sources: Sources) -> tuple[Sources, Json]:
 def _buzz_options(sources: Sources, tables: Json) -> BuzzOptions:
     given = sources.given(BuzzOptions)
     credential = Path(sources.env.get("CREDENTIALS_DIRECTORY", "/nonexistent"), "private-key")
+    if (name := sources.read(ServiceOptions).bot) and not credential.exists():
+        credential = bots.Bot.find(name).key_file
     if not given.keys() & {"private_key", "private_key_file"} and credential.exists():
         given = attrs.evolve(
             sources, flags={**sources.flags, "private_key_file": str(credential)}
@@ -201,14 +211,18 @@ def _buzz_options(sources: Sources, tables: Json) -> BuzzOptions:
     return buzz.checked()
 
 
-def _default_state_dir(env: Mapping[str, str], buzz: BuzzOptions, under_desktop: bool) -> Path:
+def _default_state_dir(
+    bot: str, env: Mapping[str, str], buzz: BuzzOptions, under_desktop: bool
+) -> Path:
     if from_systemd := env.get("STATE_DIRECTORY"):
         return Path(from_systemd.split(":")[0])
+    if bot:
+        return bots.Bot.find(bot).state_dir
     assert buzz.keys
     name = buzz.keys.public
     if under_desktop:  # it runs one key on several relays at once
         name += "-" + re.sub(r"\W", "-", urlsplit(buzz.relay_url).netloc)
-    return platformdirs.user_state_path("buzzactors") / name
+    return bots.user_state() / name
 
 
 def _warn_of_unused(env: Mapping[str, str]) -> None:

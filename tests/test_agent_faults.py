@@ -47,6 +47,18 @@ async def test_poison_gets_four_attempts_and_a_notice_and_nobody_else_is_blamed(
     assert harness.node("agent").restarts == 0
 
 
+async def test_a_slow_poison_is_told_from_a_long_turn_beside_it(harness, room):
+    async def slow_crash(turn):
+        await trio.sleep(15)
+        raise Crash
+
+    harness.agent.script = when("poison", slow_crash)
+    poison = await harness.mention(room, "poison")
+    innocent = await harness.mention(await harness.channel("other"), "sleep:800")
+    assert "crashed" in (await harness.answer(poison, within=400)).content
+    assert (await harness.answer(innocent, within=1100)).content.startswith("You said")
+
+
 async def test_poison_takes_no_neighbour_of_its_own_turn_with_it(harness, room):
     harness.agent.script = when("poison", crash)
     root = await harness.mention(room, "topic")

@@ -45,6 +45,8 @@ class Quirks:
     list_tells_if_gone: bool = False
     steers_by_run_id: bool = False
     standing_text_in: str = ""
+    # It has no asking mode; this key of its own configuration decides.
+    asking_setting: str = ""
 
 
 _BY_NAME = {
@@ -53,6 +55,7 @@ _BY_NAME = {
         runs_outlive_child=True,
         obeys_directives=True,
         refuses_mcp_servers=True,
+        asking_setting="tools.exec.mode",
     ),
     "opencode": Quirks(list_tells_if_gone=True),
     "goose": Quirks(standing_text_in="goose-request", steers_by_run_id=True),

@@ -13,6 +13,9 @@ from buzzactors.base.secrets import redact
 _MODULES = {
     "run": "run",
     "demo": "demo",
+    "init": "init",
+    "doctor": "doctor",
+    **dict.fromkeys(("status", "sessions", "log", "why", "reset", "evict", "retry"), "inspect"),
     "models": "agent",
     "auth-methods": "agent",
     "authenticate": "agent",

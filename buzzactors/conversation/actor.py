@@ -50,7 +50,7 @@ class Conversation:
         self._turn: Turn | None = None
         self._approvals: Approvals | None = None
         self._superseded = False
-        self._failures = 0
+        self._failures = self._trials_outlasted = 0
         self._idle_at = self._retry_at = self._interrupt_at = math.inf
 
     async def run(self) -> None:
@@ -86,6 +86,7 @@ class Conversation:
                     self._child = message.child
             case Excused():
                 self._excused = message.needs
+                self._trials_outlasted += message.outlasted_trial
             case acp.PermissionAsked():
                 if approvals:
                     await approvals.consider(message)
@@ -182,7 +183,15 @@ class Conversation:
         has_session = self._state is State.READY
         if not self._needs or (self._needs.session, self._needs.turn) != (has_session, turn):
             crashes, seq = (self._work[0].crashes, self._work[-1].seq) if turn else (0, 0)
-            self._needs = Needs(self._key, has_session, turn, crashes, seq, trio.current_time())
+            self._needs = Needs(
+                self._key,
+                has_session,
+                turn,
+                crashes,
+                seq,
+                trio.current_time(),
+                self._trials_outlasted,
+            )
             self._child = None
             await self._around.directory.send(self._needs)
 
@@ -310,7 +319,8 @@ class Conversation:
 
     async def _end_turn(self, ended: Ended) -> None:
         assert self._turn
-        ledger, session, entries = self._ledger, self._ledger.session, self._turn.entries
+        ledger, session, turn = self._ledger, self._ledger.session, self._turn
+        entries = turn.entries
         self._turn, self._approvals, self._interrupt_at = None, None, math.inf
         ledger.change(state="open")
         if ended.stop_reason:
@@ -327,9 +337,10 @@ class Conversation:
             entries = [attrs.evolve(entry, attempts=entry.attempts - 1) for entry in entries]
         if ended.ending in verdicts.CLOSING:
             self._postponed.insert(0, SessionLost())
-        await self._conclude(ended, entries)
+        turn.report(await self._conclude(ended, entries), ended)
 
-    async def _conclude(self, ended: Ended, entries: list[Entry]) -> None:
+    async def _conclude(self, ended: Ended, entries: list[Entry]) -> str:
+        """Returns the outcome, or how the attempt ended if there will be another."""
         if ended.ending is Ending.CRASHED and self._excused is self._needs:
             ended = attrs.evolve(ended, ending=Ending.INTERRUPTED)
         if ended.ending is Ending.CRASHED:
@@ -343,12 +354,14 @@ class Conversation:
             case Retry(after):
                 self._retry_at = trio.current_time() + after if after else math.inf
                 await self._ledger.record(ended.ending.name.lower(), ended.detail, entries)
+                return ended.ending.name.lower()
             case Settle():
-                self._failures = 0
+                self._failures = self._trials_outlasted = 0
                 await self._ledger.settle(entries, verdict, ended=ended)
                 self._node.made_progress()
                 if ended.ending is Ending.CRASHED:
                     await self._around.directory.send(Convicted())
+                return verdict.state
 
     async def _before(self, command: Entry) -> list[Entry]:
         """What a cancel or reset puts an end to: the turn at the front, or on request all."""

@@ -55,6 +55,7 @@ class _Actor:
                 first = await self._around.directory.receive_by(wake_at)
                 for letter in [first, *self._around.directory.drain()] if first else []:
                     await self._handle(letter.message)
+                    letter.reply()  # any request is a health check
                 self._assign()
                 if trio.current_time() >= self._exit_at():
                     log.info("no work for --exit-after-inactivity seconds")

@@ -67,7 +67,7 @@ class Ledger:
             last = group[-1]
             id, began = f"{last.message.id}:{last.seq}", group[0].received_at
             reply = Reply(id, last.message, text, ended, self.session, began)
-            posts = await self._chat.compose(reply)
+            posts = await self._chat.compose(reply) if last.message.place else []
             for is_command in {bool(entry.message.command) for entry in group}:
                 ids = [e.message.id for e in group if bool(e.message.command) == is_command]
                 state = "obeyed" if is_command and not ended else how.state

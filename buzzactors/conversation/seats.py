@@ -23,6 +23,7 @@ class Needs:
     crashes: int = 0
     seq: int = 0  # of the message that the turn is for
     at: float = 0
+    trials_outlasted: int = 0
 
 
 @attrs.frozen
@@ -33,9 +34,10 @@ class Granted:
 
 @attrs.frozen
 class Excused:
-    """Another suspect is joining this turn, and takes the blame if the child dies."""
+    """This turn is not alone in the child, and is not to blame if that dies."""
 
     needs: Needs
+    outlasted_trial: bool = False
 
 
 @attrs.frozen
@@ -59,7 +61,7 @@ class Seats:
         self._leaving: set[str] = set()
         self._paused: set[str] = set()
         self._suspects: dict[str, Needs] = {}
-        self._trial_began = -math.inf
+        self._trial_ends = -math.inf
         self.running: dict[str, Needs] = {}
         self.waiting: dict[str, Needs] = {}
 
@@ -96,14 +98,14 @@ class Seats:
 
     def next_change(self, now: float) -> float:
         """When to assign again even if nothing happens."""
-        moments = (self._quarantine_end(), self._trial_began + QUARANTINE) if self._suspects else ()
+        moments = (self._quarantine_end(), self._trial_ends) if self._suspects else ()
         return min((moment for moment in moments if moment > now), default=math.inf)
 
     def assign(self, now: float) -> list[tuple[str, Granted | Excused | Evict]]:
         """Returns what to tell which conversation."""
         orders: list[tuple[str, Granted | Excused | Evict]] = []
         if excused := self._end_long_trial(now):
-            orders.append((excused.key, Excused(excused)))
+            orders.append((excused.key, Excused(excused, outlasted_trial=True)))
         free_turns = [self._max_turns] * len(self._open)
         for key in self.running.keys() - self._paused:
             free_turns[self._child_of[key]] -= 1
@@ -122,7 +124,10 @@ class Seats:
                 self._child_of[key], self._open[child][key] = child, None
                 orders.append((key, Granted(needs, child)))
                 if key in self._suspects:
-                    self._trial_began = now
+                    # Each trial is longer, or a slow poison would outlast them all.
+                    self._trial_ends = now + QUARANTINE * 3**needs.trials_outlasted
+                    if needs.crashes == MAX_CRASHES - 1 and len(self.running) > 1:
+                        orders.append((key, Excused(needs)))  # nobody is convicted in company
             elif victim := self._victim(children, promised):
                 child = self._child_of[victim]
                 if victim not in self._leaving:
@@ -143,8 +148,7 @@ class Seats:
     def _end_long_trial(self, now: float) -> Needs | None:
         """A suspect that runs on and on must not keep the others waiting."""
         on_trial = self._on_trial()
-        overdue = now >= self._trial_began + QUARANTINE and len(self._suspects) > 1
-        if on_trial and overdue and on_trial.crashes == SUSPECT_AT:
+        if on_trial and now >= self._trial_ends and (self.waiting or len(self.running) > 1):
             return self._suspects.pop(on_trial.key)
         return None
 
@@ -155,7 +159,9 @@ class Seats:
         candidates = []
         if not on_trial and not (quarantined and self.running.keys() - self._paused):
             # The newest message is the likeliest cause.
-            candidates.append(max(self._suspects.values(), key=lambda n: (n.crashes, n.seq)))
+            candidates.append(
+                max(self._suspects.values(), key=lambda n: (-n.trials_outlasted, n.crashes, n.seq))
+            )
         if not quarantined:
             last_chance = on_trial and on_trial.crashes == MAX_CRASHES - 1
             candidates += [

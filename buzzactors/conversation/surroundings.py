@@ -5,10 +5,19 @@ from collections.abc import Callable, Mapping
 import attrs
 
 from buzzactors.acp.actor import Agent
+from buzzactors.acp.messages import Usage
 from buzzactors.actors import Mailbox
 from buzzactors.chat.interface import Chat
 from buzzactors.conversation.options import ConversationOptions
 from buzzactors.store.actor import Store
+
+
+@attrs.frozen
+class TurnReport:
+    outcome: str
+    waited: float
+    took: float
+    usage: Usage
 
 
 @attrs.frozen
@@ -20,3 +29,4 @@ class Surroundings:
     chats: Mapping[str, Chat]
     started_at: float
     shut_down: Callable[[], None]
+    report: Callable[[TurnReport], None]

@@ -8,10 +8,11 @@ import trio
 from buzzactors.acp import messages as acp
 from buzzactors.acp.messages import Ended, Ending, Trace
 from buzzactors.actors import ActorDied
+from buzzactors.base.clock import now
 from buzzactors.base.text import Json
 from buzzactors.chat.interface import Chat, Policy, Question, Said
 from buzzactors.conversation.seats import SUSPECT_AT
-from buzzactors.conversation.surroundings import Surroundings
+from buzzactors.conversation.surroundings import Surroundings, TurnReport
 from buzzactors.conversation.verdicts import MAX_ATTEMPTS
 from buzzactors.store import inbox
 from buzzactors.store.inbox import Queue
@@ -42,6 +43,7 @@ class Turn:
     ) -> None:
         self.resumed = sum(bool(entry.attempts) for entry in entries)
         self.entries = [attrs.evolve(entry, attempts=entry.attempts + 1) for entry in entries]
+        self.began = now()
         self.interrupted = False
         self.steerable = opened.steerable
         self._standing = opened.standing
@@ -89,6 +91,12 @@ class Turn:
                 session, "turn_error", outcome=ended.ending.name.lower(), error=ended.detail
             )
         return ended
+
+    def report(self, outcome: str, ended: Ended) -> None:
+        waited = self.began - self.entries[0].received_at
+        self._around.report(
+            TurnReport(outcome, waited, now() - self.began, ended.usage or acp.Usage())
+        )
 
     async def interrupt(self) -> None:
         self.interrupted = True

@@ -12,10 +12,11 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import attrs
 import trio
 
+from buzzactors import __version__
 from buzzactors.actors import ActorDied, Letter, Mailbox, Node, Request, Spec, Stop
 from buzzactors.base.clock import backoff, now
 from buzzactors.base.errors import Fatal
-from buzzactors.store import chats, database, pruning, thread_map
+from buzzactors.store import chats, database, pruning, reports, sessions, thread_map
 from buzzactors.store.database import Database, Disk
 from buzzactors.store.records import News, Rescan, SessionIdsChanged
 
@@ -129,6 +130,8 @@ class _Actor:
             try:
                 for name, identity in identities.items():
                     chats.claim(db, name, identity, directory)
+                if not self._node.has_served:
+                    sessions.audit(db, reports.SERVICE, "start", __version__)
             except BaseException:
                 db.close()
                 raise

@@ -16,14 +16,19 @@ class Position:
 
 
 def claim(db: Database, chat: str, identity: str, directory: Path) -> None:
-    known = db.value("SELECT identity FROM chats WHERE name = ?", chat)
-    if known is None:
+    if not is_claimed(db, chat, identity, directory):
         db.execute("INSERT INTO chats VALUES (?, ?, ?, NULL)", (chat, identity, int(now())))
-    elif known != identity:
+
+
+def is_claimed(db: Database, chat: str, identity: str, directory: Path) -> bool:
+    """Raises if someone else has claimed it."""
+    known = db.value("SELECT identity FROM chats WHERE name = ?", chat)
+    if known not in (None, identity):
         raise Misconfigured(
             f"--state-dir {directory} belongs to another identity on {chat} ({known}, "
             f"not {identity}); give each bot its own directory"
         )
+    return known is not None
 
 
 def position(db: Database, chat: str) -> Position:

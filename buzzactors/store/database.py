@@ -102,6 +102,15 @@ def open_existing(directory: Path, *, read_only: bool = False) -> Database:
     return db
 
 
+def peek(directory: Path, query: Callable[[Database], T]) -> T:
+    """Read from outside the service, whether or not it is running."""
+    try:
+        with closing(open_existing(directory, read_only=True)) as db:
+            return query(db)
+    except sqlite3.Error as error:
+        raise unreadable(directory, error) from None
+
+
 def create(directory: Path, fill: Callable[[Database], None]) -> None:
     """The database appears whole or not at all, so that a kill here cannot skip an import."""
     draft = directory / f"{FILE_NAME}.new"

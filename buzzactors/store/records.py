@@ -29,7 +29,7 @@ class Message:
     author: str
     text: str
     sent_at: float
-    place: str  # where its outcome appears; equal places can share one
+    place: str  # where its outcome appears; equal places can share one; empty for nowhere
     batch: str = ""  # waiting neighbours with the same batch share a turn; empty for none
     trusted: bool = False  # the agent's tools may run for it without asking
     from_owner: bool = False

@@ -55,7 +55,7 @@ CREATE TABLE audit (
     event TEXT NOT NULL,
     detail TEXT NOT NULL
 );
-CREATE INDEX audit_key ON audit (key);
+CREATE INDEX audit_key ON audit (key, at);
 
 -- Small things that a chat must not forget, such as the reactions it has yet to remove.
 CREATE TABLE notes (

@@ -8,14 +8,14 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, closing
 from itertools import count
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import trio
 
 from buzzactors import settings
 from buzzactors.actors import Node
 from buzzactors.base import clock
-from buzzactors.base.errors import Fatal
+from buzzactors.base.errors import Fatal, first_cause
 from buzzactors.buzz.events import Event
 from buzzactors.buzz.keys import Keys
 from buzzactors.service import Service, World
@@ -168,8 +168,8 @@ class Harness:
         try:
             with self._power:
                 await self.service.run()
-        except Fatal as failure:
-            self.failure = failure
+        except* Fatal as failures:
+            self.failure = cast(Fatal, first_cause(failures))
         finally:
             self._ended.set()
 

@@ -1,0 +1,19 @@
+"""One line of `buzzactors doctor`."""
+
+import attrs
+
+
+@attrs.frozen
+class Finding:
+    check: str
+    found: str
+    cure: str = ""  # empty if all is well
+
+    @classmethod
+    def of_error(cls, check: str, error: Exception) -> "Finding":
+        """Our errors end in their cure, after a semicolon or a colon."""
+        for separator in ("; ", ": "):
+            found, _, cure = str(error).rpartition(separator)
+            if found:
+                return cls(check, found, cure)
+        return cls(check, "it is wrong", str(error))

@@ -1,0 +1,84 @@
+"""`buzzactors doctor`: checks what `run` would need, and names the cure for each failure."""
+
+import json
+import os
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+import click
+import trio
+
+from buzzactors import settings
+from buzzactors.acp import doctor as agent_doctor
+from buzzactors.base import secrets
+from buzzactors.base.errors import Fatal
+from buzzactors.base.finding import Finding
+from buzzactors.base.network import Internet
+from buzzactors.buzz import doctor as buzz_doctor
+from buzzactors.cli.flags import given, setting_flags
+from buzzactors.ops import logs
+from buzzactors.store import chats, database
+
+MIN_FREE = 100 * 2**20
+
+
+@setting_flags()
+@click.command()
+@click.argument("name", required=False)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def doctor(name: str | None, as_json: bool, **flags: Any) -> None:
+    """Check the key, clock, relay, membership, owner, state and agent."""
+    logs.configure("error" if as_json else "warning")
+    findings: list[Finding] = []
+
+    def report(finding: Finding) -> None:
+        findings.append(finding)
+        if not as_json:
+            mark = click.style("FAIL", "red") if finding.cure else click.style("ok  ", "green")
+            cure = f"\n{'':19}→ {finding.cure}" * bool(finding.cure)
+            click.echo(secrets.redact(f"{mark}  {finding.check:13}{finding.found}{cure}"))
+
+    try:
+        loaded = settings.load(given(flags | {"bot": name or flags["bot"]}), os.environ)
+    except Fatal as error:
+        report(Finding.of_error("settings", error))
+    else:
+        secrets.seal_process()
+        trio.run(_examine, loaded, report)
+    if as_json:
+        click.echo(
+            secrets.redact(json.dumps([attrs.asdict(f) | {"ok": not f.cure} for f in findings]))
+        )
+    raise SystemExit(int(any(finding.cure for finding in findings)))
+
+
+async def _examine(loaded: settings.Settings, report: Callable[[Finding], None]) -> None:
+    if loaded.buzz:
+        await buzz_doctor.examine(loaded.buzz, Internet(), report)
+    report(_state_directory(loaded))
+    strangers = bool(loaded.buzz and loaded.buzz.respond_to == "anyone")
+    await agent_doctor.examine(
+        loaded.agent, loaded.argv, loaded.child_env, loaded.cwd, report, strangers=strangers
+    )
+
+
+def _state_directory(loaded: settings.Settings) -> Finding:
+    directory = loaded.state_dir
+    nearest = next(path for path in (directory, *directory.parents) if os.path.exists(path))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+        return Finding(
+            "state", f"{directory} cannot be written", "name a writable directory in --state-dir"
+        )
+    disk = os.statvfs(nearest)
+    if (free := disk.f_bavail * disk.f_frsize) < MIN_FREE:
+        return Finding(
+            "state", f"only {free >> 20} MiB are free in {nearest}", "make room on that disk"
+        )
+    if (directory / database.FILE_NAME).exists() and loaded.buzz and loaded.buzz.keys:
+        identity = loaded.buzz.keys.public
+        try:
+            database.peek(directory, lambda db: chats.is_claimed(db, "buzz", identity, directory))
+        except Fatal as error:
+            return Finding.of_error("state", error)
+    return Finding("state", str(directory))
