@@ -104,7 +104,7 @@ def _status_lines(report: Json) -> Iterator[str]:
 
 def _audit_lines(lines: Sequence[Json], *, with_key: bool) -> list[str]:
     rows = [
-        [iso(e["at"]), *[e["key"]] * with_key, e["event"], one_line(e["detail"], 400)]
+        [iso(e["at"]), *[e.get("key")] * with_key, e["event"], one_line(e["detail"], 400)]
         for e in lines
     ]
     return _table(rows)
