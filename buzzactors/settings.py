@@ -2,6 +2,7 @@
 
 import difflib
 import logging
+import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -193,9 +194,9 @@ def _with_config_file(sources: Sources) -> tuple[Sources, Json]:
 def _buzz_options(sources: Sources, tables: Json) -> BuzzOptions:
     given = sources.given(BuzzOptions)
     credential = Path(sources.env.get("CREDENTIALS_DIRECTORY", "/nonexistent"), "private-key")
-    if (name := sources.read(ServiceOptions).bot) and not credential.exists():
+    if (name := sources.read(ServiceOptions).bot) and not os.path.exists(credential):
         credential = bots.Bot.find(name).key_file
-    if not given.keys() & {"private_key", "private_key_file"} and credential.exists():
+    if not given.keys() & {"private_key", "private_key_file"} and os.path.exists(credential):
         given = attrs.evolve(
             sources, flags={**sources.flags, "private_key_file": str(credential)}
         ).given(BuzzOptions)

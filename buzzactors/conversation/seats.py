@@ -53,6 +53,9 @@ class Convicted:
     """The message that kept killing the child is known, so the other suspects are cleared."""
 
 
+Order = tuple[str, Granted | Excused | Evict]  # what to tell which conversation
+
+
 class Seats:
     def __init__(self, children: int, sessions: int, turns: int) -> None:
         self._max_sessions, self._max_turns = sessions, min(turns or sessions, sessions)
@@ -101,33 +104,23 @@ class Seats:
         moments = (self._quarantine_end(), self._trial_ends) if self._suspects else ()
         return min((moment for moment in moments if moment > now), default=math.inf)
 
-    def assign(self, now: float) -> list[tuple[str, Granted | Excused | Evict]]:
-        """Returns what to tell which conversation."""
-        orders: list[tuple[str, Granted | Excused | Evict]] = []
+    def assign(self, now: float) -> list[Order]:
+        orders: list[Order] = []
         if excused := self._end_long_trial(now):
             orders.append((excused.key, Excused(excused, outlasted_trial=True)))
-        free_turns = [self._max_turns] * len(self._open)
+        turns = [0] * len(self._open)  # in each child, with those that an eviction is clearing for
         for key in self.running.keys() - self._paused:
-            free_turns[self._child_of[key]] -= 1
+            turns[self._child_of[key]] += 1
         promised = set(self._leaving)  # seats that come free, and that nobody has counted on yet
         for needs in self._candidates(now):
-            if max(free_turns) <= 0:
+            if min(turns) >= self._max_turns:
                 break
-            key = needs.key
-            home = self._child_of.get(key)
-            children = [n for n, free in enumerate(free_turns) if free > 0 and home in (n, None)]
-            if not children or key in self._leaving:
+            if not (children := self._children_for(needs.key, turns, now)):
                 continue
+            home = self._child_of.get(needs.key)
             child = next((n for n in children if n == home or self._has_room(n)), None)
             if child is not None:
-                self.running[key] = self.waiting.pop(key)
-                self._child_of[key], self._open[child][key] = child, None
-                orders.append((key, Granted(needs, child)))
-                if key in self._suspects:
-                    # Each trial is longer, or a slow poison would outlast them all.
-                    self._trial_ends = now + QUARANTINE * 3**needs.trials_outlasted
-                    if needs.crashes == MAX_CRASHES - 1 and len(self.running) > 1:
-                        orders.append((key, Excused(needs)))  # nobody is convicted in company
+                orders += self._grant(needs, child, now, in_company=turns[child] > 0)
             elif victim := self._victim(children, promised):
                 child = self._child_of[victim]
                 if victim not in self._leaving:
@@ -136,7 +129,27 @@ class Seats:
                 promised.discard(victim)
             else:
                 continue
-            free_turns[child] -= 1
+            turns[child] += 1
+        return orders
+
+    def _children_for(self, key: str, turns: list[int], now: float) -> list[int]:
+        home = self._child_of.get(key)
+        free = [n for n, count in enumerate(turns) if count < self._max_turns and home in (n, None)]
+        if key in self._suspects:
+            empty = [n for n in free if not turns[n]]
+            free = empty if empty or now < self._quarantine_end() else free
+        return [] if key in self._leaving else free
+
+    def _grant(self, needs: Needs, child: int, now: float, *, in_company: bool) -> list[Order]:
+        key = needs.key
+        self.running[key] = self.waiting.pop(key)
+        self._child_of[key], self._open[child][key] = child, None
+        orders: list[Order] = [(key, Granted(needs, child))]
+        if key in self._suspects:
+            # Each trial is longer, or a slow poison would outlast them all.
+            self._trial_ends = now + QUARANTINE * 3**needs.trials_outlasted
+            if in_company and needs.crashes == MAX_CRASHES - 1:
+                orders.append((key, Excused(needs)))  # nobody is convicted in company
         return orders
 
     def _quarantine_end(self) -> float:
@@ -157,7 +170,7 @@ class Seats:
             return list(self.waiting.values())
         quarantined, on_trial = now < self._quarantine_end(), self._on_trial()
         candidates = []
-        if not on_trial and not (quarantined and self.running.keys() - self._paused):
+        if not on_trial:
             # The newest message is the likeliest cause.
             candidates.append(
                 max(self._suspects.values(), key=lambda n: (-n.trials_outlasted, n.crashes, n.seq))

@@ -1,5 +1,6 @@
 """Where a named bot keeps its settings, key and state: the system's places, or else the user's."""
 
+import os
 import re
 from pathlib import Path
 
@@ -31,7 +32,7 @@ class Bot:
 
     @property
     def exists(self) -> bool:
-        return self.config.exists() or self.state_dir.exists()
+        return os.path.exists(self.config) or os.path.exists(self.state_dir)
 
     @property
     def config(self) -> Path:
