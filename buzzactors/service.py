@@ -14,8 +14,10 @@ from buzzactors.buzz.chat import Buzz
 from buzzactors.buzz.heartbeat import Heartbeat
 from buzzactors.chat.interface import Chat
 from buzzactors.chat.sender import sender
+from buzzactors.conversation.chat_tools import chat_tools
 from buzzactors.conversation.directory import conversations
 from buzzactors.conversation.surroundings import Surroundings
+from buzzactors.discord.chat import Discord
 from buzzactors.ops.actor import Ops
 from buzzactors.ops.health import Health
 from buzzactors.ops.metrics import Metrics
@@ -92,6 +94,7 @@ class Service:
             store.spec(identities, settings.service.retention_days * 86400),
             *(spec for chat in chats for spec in chat.links()),
             *(sender(chat, store) for chat in attended),
+            *([] if settings.conversation.no_chat_tools else [chat_tools(around)]),
             agent.spec(),
             conversations(around),
             *(spec for chat in chats for spec in chat.listeners()),
@@ -101,13 +104,21 @@ class Service:
     def _make_chats(self, agent: Mailbox) -> list[Chat]:
         chats: list[Chat] = []
         if options := self._settings.buzz:
-            chats.append(buzz := Buzz(options, self.store, self._world.network, agent))
+            chats.append(
+                buzz := Buzz(
+                    options, self._settings.etiquette, self.store, self._world.network, agent
+                )
+            )
             if options.heartbeat_interval:
                 chats.append(
                     Heartbeat(
                         buzz, self.store, lambda: self.root.children["agent"].state == "asleep"
                     )
                 )
+        if discord := self._settings.discord:
+            chats.append(
+                Discord(discord, self._settings.etiquette, self.store, self._world.network)
+            )
         return chats
 
     def _system_launcher(self) -> Launcher:
@@ -117,7 +128,7 @@ class Service:
         return SystemLauncher(settings.argv, settings.child_env, settings.cwd, owner)
 
     def _show(self, progress: Progress) -> None:
-        self._chats[chat_of(progress.key)].show(progress)
+        self._chats[chat_of(progress.key)].progress[progress.key] = progress
 
     def _trace(self, trace: Trace) -> None:
         for chat in [self._chats[chat_of(trace.key)]] if trace.key else self._chats.values():

@@ -43,8 +43,10 @@ async def room(harness):
     return channel
 
 
-@pytest.fixture(params=["buzz"])
+@pytest.fixture(params=["buzz", "discord"])
 async def side(request, harness):
+    if request.param == "discord":
+        harness.use_discord()
     return harness.sides[request.param]
 
 

@@ -1,8 +1,10 @@
+import io
 import json
 from pathlib import Path
 
 import pytest
 import trio
+from PIL import Image
 
 from buzzactors.testing.agent import AgentError, echo
 
@@ -91,3 +93,8 @@ def shared_schema(name):
     if not path.exists():
         pytest.skip(f"{name} is not in ../shared/schemas")
     return json.loads(path.read_text())
+
+
+def picture(side, **options):
+    Image.new("RGB", (side, side // 2), "teal").save(data := io.BytesIO(), "PNG", **options)
+    return data.getvalue()

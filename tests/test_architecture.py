@@ -57,7 +57,7 @@ def test_the_decisions_do_no_io(module):
 
 
 @pytest.mark.parametrize(
-    ("library", "home"), [("sqlite3", "store"), ("trio_websocket", "base"), ("subprocess", "acp")]
+    ("library", "home"), [("sqlite3", "store"), ("trio_websocket", "base"), ("httpx", "base")]
 )
 def test_each_kind_of_io_has_one_home(library, home):
     users = {path.parent.name for path in PACKAGE.rglob("*.py") if library in imports(path)}

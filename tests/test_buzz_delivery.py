@@ -7,6 +7,7 @@ from buzzactors.base.clock import now
 from buzzactors.base.network import Response
 from buzzactors.buzz import refusals
 from buzzactors.buzz.events import Kind
+from buzzactors.chat.interface import Rejected
 from buzzactors.testing.relay import Quotas
 from tests.helpers import started
 
@@ -128,4 +129,4 @@ async def test_a_relay_that_once_worked_is_waited_for_at_the_start(harness, room
     ],
 )
 def test_which_refusals_are_final(text, status, final):
-    assert isinstance(refusals.refusal(text, status), refusals.Rejected) == final
+    assert isinstance(refusals.refusal(text, status), Rejected) == final

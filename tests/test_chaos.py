@@ -66,7 +66,7 @@ def blame_everyone_for_a_crash(patch):
     ("sabotage", "complaint"),
     [
         (skip_the_commit_of_an_attempt, "came again as new|no outcome"),
-        (sign_again_on_every_try, "has [2-9] outcomes"),
+        (sign_again_on_every_try, "answered twice|a double"),
         (drop_the_id_on_evict, r"had \d sessions"),
         (route_chunks_to_the_wrong_key, "was answered in"),
         (blame_everyone_for_a_crash, "was failed: The agent crashed"),

@@ -5,7 +5,7 @@ import re
 import pytest
 import trio
 
-from buzzactors.store import inbox
+from buzzactors.store import admission
 from tests.helpers import audit, started, when
 
 
@@ -28,6 +28,7 @@ async def test_fault_3_messages_during_downtime_are_answered_once_oldest_first(h
     heard = re.findall(r"number (\d+)\.", " ".join(turn.text for turn in harness.agent.turns))
     assert heard == [str(number) for number in range(20)]
     assert [len(side.replies(one)) for one in (too_early, *sent)] == [0] + [1] * 20
+    assert len(side.posts(place)) == 21
 
 
 async def test_conversations_that_began_during_downtime_are_found(harness, side):
@@ -78,7 +79,7 @@ async def test_an_interrupted_turn_is_continued_and_told_so(harness, side, place
     else:
         harness.kill(place.key if victim == "conversation" else victim)
     await trio.sleep(30)
-    assert side.replies(sent) == ["You said: sleep:5"]
+    assert side.replies(sent) == [post.text for post in side.posts(place)] == ["You said: sleep:5"]
     first, second = harness.agent.turns
     assert "interrupted" not in first.prompt
     assert "interrupted" in second.prompt
@@ -100,7 +101,7 @@ async def test_a_lost_acknowledgement_and_an_outage_give_one_copy(
     harness.agent.script = script
     sent = await side.send(place, "hi")
     await trio.sleep(0.3)
-    assert len(side.replies(sent)) == stored
+    assert len(side.posts(place)) == stored
     harness.network.go_down()
     await trio.sleep(away)
     harness.network.answers_to_lose = 0
@@ -110,7 +111,7 @@ async def test_a_lost_acknowledgement_and_an_outage_give_one_copy(
     )
     await harness.until(lambda: harness.network.sockets, within=15)
     await trio.sleep(1000)
-    assert side.replies(sent) == ["the answer"]
+    assert side.replies(sent) == [post.text for post in side.posts(place)] == ["the answer"]
     assert len(harness.agent.turns) == 1
 
 
@@ -141,6 +142,7 @@ async def test_fault_11_a_long_answer_comes_in_order_with_fences_whole(harness, 
     assert all(len(part.encode(side.encoding)) <= side.part_limit for part in parts)
     assert all(part.count("```") % 2 == 0 for part in parts)
     assert "".join(re.findall(r"```python\n(.*?)```", "".join(parts), re.DOTALL)) == code
+    assert len(side.posts(place)) == len(parts)
 
 
 async def test_a_reply_refused_for_good_is_recorded_and_blocks_nothing(harness, side, place):
@@ -184,7 +186,7 @@ async def test_a_full_disk_loses_nothing_says_why_and_is_outlived(harness, side,
 
 
 async def test_past_the_queues_limit_the_sender_is_told_at_once(harness, side, place, monkeypatch):
-    monkeypatch.setattr(inbox, "MAX_WAITING", 3)
+    monkeypatch.setattr(admission, "MAX_WAITING", 3)
     for _ in range(3):
         await side.send(place, "sleep:100")
     assert "already wait here" in await side.ask(place, "one too many", within=1)
@@ -198,7 +200,6 @@ async def test_old_rows_are_pruned_and_sessions_are_not(harness, side):
     await trio.sleep(2 * 86400)
     await harness.start()
     await trio.sleep(100)
-    assert [harness.rows(f"SELECT * FROM {table}") for table in ("inbox", "outbox", "audit")] == [
-        []
-    ] * 3
+    assert harness.rows("SELECT * FROM inbox") == harness.rows("SELECT * FROM outbox") == []
+    assert harness.rows("SELECT event FROM audit") == [("start",)]
     assert "plum" in await side.ask(place, "again")

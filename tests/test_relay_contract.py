@@ -8,10 +8,11 @@ import pytest
 import trio
 
 from buzzactors.base.network import Internet
-from buzzactors.buzz import channels, events, history
+from buzzactors.buzz import channels, events, history, media
 from buzzactors.buzz.events import Kind, thread_tags
-from buzzactors.buzz.refusals import Rejected, Unavailable
+from buzzactors.chat.interface import Rejected, Unavailable
 from buzzactors.testing.users import User
+from tests.helpers import picture
 
 PRIVATE = [["visibility", "private"]]
 
@@ -179,3 +180,29 @@ async def test_limits_of_a_filter(owner, bot):
         await bot.relay.query({"kinds": [9], "#h": many})
     with pytest.raises(Rejected, match="restricted: p-gated"):
         await bot.relay.query({"kinds": [Kind.MEMBER_ADDED], "#p": [owner.public]})
+
+
+async def test_media_is_authenticated_and_a_picture_loses_its_metadata(owner, bot):
+    """Against a real relay, this needs its S3 store."""
+    channel = await owner.create_channel("c")
+    tags = [
+        await owner.attach("a.txt", b"plain text"),
+        await owner.attach("b.png", picture(40, dpi=(300, 300))),
+    ]
+    text, image = media.attachments(await owner.say(channel, "files", tags=tags))
+    assert (text.name, text.mime, image.mime) == ("a.txt", "application/octet-stream", "image/png")
+    assert await media.download(bot.relay, text) == b"plain text"
+    assert b"pHYs" not in await media.download(bot.relay, image)
+    assert (await Internet().request("GET", text.url, {})).status == 401
+
+
+async def test_edits_and_deletions_come_with_their_channel(owner, bot):
+    channel = await owner.create_channel("c", bot.public)
+    message = await owner.say(channel, "first")
+    async with wire(bot) as w:
+        await w.subscribe({"kinds": [Kind.EDIT, Kind.DELETION], "#h": [channel], "limit": 0})
+        edit = await owner.publish(Kind.EDIT, [["h", channel], ["e", message.id]], "second")
+        assert (await w.next())[2]["id"] == edit.id
+        deletion = await owner.publish(Kind.DELETION, [["e", message.id]])
+        assert (await w.next())[2]["id"] == deletion.id
+    assert deletion in await bot.relay.query({"kinds": [Kind.DELETION], "#h": [channel]})

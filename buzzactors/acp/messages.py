@@ -48,6 +48,13 @@ class Tool:
 
 
 @attrs.frozen
+class File:
+    name: str
+    mime: str
+    base64: str = attrs.field(repr=False)
+
+
+@attrs.frozen
 class Ended:
     """How a turn, or a failed attempt to open its session, came to an end."""
 
@@ -55,6 +62,8 @@ class Ended:
     detail: str = ""
     text: str = ""
     tools: tuple[Tool, ...] = ()
+    files: tuple[File, ...] = ()
+    links: tuple[str, ...] = ()  # URIs of files that it named in place of sending them
     usage: Usage | None = None
     stop_reason: str = ""  # the agent's own word; empty if it never ended the turn itself
     model: str = ""
@@ -68,9 +77,11 @@ class Briefing:
     title: str = ""
     standing: tuple[str, ...] = ()  # sections of the text that holds for the whole session
     mcp_servers: tuple[Json, ...] = ()
+    private_mcp_servers: tuple[Json, ...] = ()  # no other session may reach these
     keyed: bool = True  # whether the agent is told the conversation's key
     strangers: bool = False  # people who are not trusted may speak in it
     cwd: Path | None = None
+    mode: str = ""  # someone's choice, which outranks the default
     model: str = ""
 
 
@@ -88,6 +99,7 @@ class Opened:
     is_new: bool
     standing: tuple[str, ...]  # what the agent could not take in advance, for the first prompt
     steerable: bool = False
+    takes_images: bool = False
 
 
 @attrs.frozen
@@ -186,10 +198,11 @@ class Progress:
     """A running turn so far. Like a Trace, only for show."""
 
     key: str
-    text: str
-    tools: tuple[Tool, ...]
-    plan: tuple[Tool, ...]
-    quiet_for: float
+    text: str = ""  # its end
+    tools: tuple[Tool, ...] = ()
+    plan: tuple[Tool, ...] = ()
+    quiet_for: float = 0
+    seatless: bool = False  # it has not begun, for want of a seat
 
 
 def text_block(text: str) -> Json:

@@ -56,7 +56,11 @@ class Opening:
         delivered = await self._deliver_standing_text(id)
         standing = () if delivered else request.briefing.standing
         return session, m.Opened(
-            id, is_new, standing, child.takes_steering or child.quirks.steers_by_run_id
+            id,
+            is_new,
+            standing,
+            child.takes_steering or child.quirks.steers_by_run_id,
+            child.can("promptCapabilities", "image"),
         )
 
     async def _selectors(self, result: Json, *, is_new: bool) -> dict[str, config.Selector]:
@@ -127,9 +131,10 @@ class Opening:
             meta["sessionKey"] = f"agent:{agent}:{self._request.key}"
         if briefing.title:
             meta["sessionTitle"] = briefing.title
+        private = () if child.quirks.pools_mcp_servers else briefing.private_mcp_servers
         servers = [
             server
-            for server in briefing.mcp_servers
+            for server in briefing.mcp_servers + private
             if not child.quirks.refuses_mcp_servers
             and ("type" not in server or child.can("mcpCapabilities", server["type"]))
         ]
@@ -164,6 +169,11 @@ class Opening:
                 log.warning(
                     "the agent offers no %s %s", category, value, extra={"key": session.key}
                 )
+        if briefing.mode and not options.permission_mode:
+            choices = await session.choose("agent", briefing.mode)
+            choices = choices or await session.choose("mode", briefing.mode)
+            if choices and choices.current == briefing.mode and not briefing.strangers:
+                return
         if options.permission_mode:
             wanted = [re.sub(r"-(.)", lambda dash: dash[1].upper(), options.permission_mode)]
         else:

@@ -41,6 +41,8 @@ class Quirks:
     runs_outlive_child: bool = False
     obeys_directives: bool = False
     refuses_mcp_servers: bool = False
+    # It keeps MCP servers for the whole process, so every session can use every other's.
+    pools_mcp_servers: bool = False
     # Its error for an unknown session says nothing, so only its list can tell.
     list_tells_if_gone: bool = False
     steers_by_run_id: bool = False
@@ -57,7 +59,7 @@ _BY_NAME = {
         refuses_mcp_servers=True,
         asking_setting="tools.exec.mode",
     ),
-    "opencode": Quirks(list_tells_if_gone=True),
+    "opencode": Quirks(list_tells_if_gone=True, pools_mcp_servers=True),
     "goose": Quirks(standing_text_in="goose-request", steers_by_run_id=True),
     "@agentclientprotocol/claude-agent-acp": Quirks(standing_text_in="meta"),
 }

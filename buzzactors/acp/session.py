@@ -156,6 +156,8 @@ class Session:
             ended,
             text=turn.transcript.text,
             tools=tuple(turn.transcript.tools.values()),
+            files=tuple(turn.transcript.files),
+            links=tuple(turn.transcript.links),
             model=model.choices.current if model else "",
             agent=self.child.name,
         )

@@ -1,14 +1,18 @@
 """What a turn's updates add up to. No I/O."""
 
+import base64
+import mimetypes
 from typing import TypeGuard
 
 import attrs
 
-from buzzactors.acp.messages import Tool, Usage
-from buzzactors.base.text import Json, dig, objects, one_line, well_formed
+from buzzactors.acp.messages import File, Tool, Usage
+from buzzactors.base.text import Json, dig, file_name, objects, one_line, well_formed
 
 MAX_ANSWER = 4 * 2**20  # characters
 MAX_TOOLS = 1000  # remembered at once
+MAX_FILES, MAX_FILE_BYTES = 10, 25 * 2**20
+FILE_LIMITS = f"{MAX_FILES} files, of {MAX_FILE_BYTES >> 20} MiB in all"
 TAIL = 2000
 
 
@@ -16,6 +20,8 @@ class Transcript:
     def __init__(self) -> None:
         self.tools: dict[str, Tool] = {}
         self.plan: tuple[Tool, ...] = ()
+        self.files: list[File] = []
+        self.links: list[str] = []
         self.overflowed = False
         self._chunks: list[str] = []
         self._length = 0
@@ -49,11 +55,39 @@ class Transcript:
         return any(tool.running for tool in self.tools.values())
 
     def _add_content(self, content: object) -> None:
-        if isinstance(text := dig(content, "text"), str) and text:
-            self._add_text(text)
+        match content:
+            case {"text": str(text)}:
+                self._add_text(text)
+            case {"type": "image" | "audio" as kind, "data": str(data)}:
+                self._add_file(dig(content, "uri") or kind, dig(content, "mimeType"), data)
+            case {"resource": {"blob": str(data)} as resource}:
+                self._add_file(resource.get("uri"), resource.get("mimeType"), data)
+            case {"resource": {"text": str(text)} as resource}:
+                data = base64.b64encode(well_formed(text).encode()).decode()
+                self._add_file(resource.get("uri"), resource.get("mimeType") or "text/plain", data)
+            case {"type": "resource_link", "uri": str(uri)} if uri.startswith("file:"):
+                self._add_link(uri)
+            case {"type": "resource_link", "uri": str(uri)}:
+                self._add_text(uri)
+
+    def _add_file(self, uri: object, mime: object, data: str) -> None:
+        mime = one_line(str(mime or "application/octet-stream"), 100)
+        name = file_name(str(uri or "file"))
+        name += "" if "." in name else mimetypes.guess_extension(mime) or ""
+        size = len(data) + sum(len(file.base64) for file in self.files)
+        if len(self.files) < MAX_FILES and size <= MAX_FILE_BYTES * 4 // 3:
+            self.files.append(File(name, mime, data))
+        else:
+            self._add_text(f"\n⚠️ Skipped `{name}`: an answer may have {FILE_LIMITS}.\n")
+
+    def _add_link(self, uri: str) -> None:
+        if len(self.links) < MAX_FILES:
+            self.links.append(well_formed(uri))
+        else:
+            self._add_text(f"\n⚠️ Skipped `{file_name(uri)}`: an answer may have {FILE_LIMITS}.\n")
 
     def _add_text(self, text: str) -> None:
-        if self._new_paragraph and self._length:
+        if self._new_paragraph and self._length and text:
             text = "\n\n" + text
         self._new_paragraph = False
         if kept := text[: MAX_ANSWER - self._length]:

@@ -42,6 +42,17 @@ class Response:
     headers: Mapping[str, str] = attrs.field(factory=dict)  # lower-case names
 
 
+def multipart(
+    fields: Mapping[str, str], files: Mapping[str, tuple[str, str, bytes]]
+) -> tuple[str, bytes]:
+    """The content type and body of a form. A file is its name, its type and its bytes."""
+    import httpx
+
+    encoded = {field: (name, data, mime) for field, (name, mime, data) in files.items()}
+    request = httpx.Request("POST", "/", data=fields, files=encoded)
+    return request.headers["content-type"], request.read()
+
+
 class Socket(Protocol):
     async def send(self, text: str) -> None: ...
     async def receive(self) -> str | bytes: ...

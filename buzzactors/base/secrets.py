@@ -3,6 +3,7 @@
 import ctypes
 import re
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 
 _PR_SET_DUMPABLE = 4
@@ -15,6 +16,10 @@ def register(*secrets: str) -> None:
 
 def appears_in(text: str) -> bool:
     return any(secret in text for secret in _known)
+
+
+def withheld_from(env: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in env.items() if not appears_in(value)}
 
 
 def redact(text: str) -> str:

@@ -1,7 +1,8 @@
 """A setting is declared once, as a field; its flag, variable, TOML key and help follow."""
 
 import math
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -41,6 +42,13 @@ def setting(
     return attrs.field(default=default, repr=not secret, metadata=declaration)
 
 
+def declared(group: type) -> Iterator[tuple[str, Setting, Any]]:
+    """Each setting's name, declaration and default."""
+    for field in attrs.fields(group):
+        if "setting" in field.metadata:
+            yield field.name, field.metadata["setting"], field.default
+
+
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
@@ -49,6 +57,16 @@ def text(value: object) -> str:
     if isinstance(value, bool) or not isinstance(value, str | int):
         raise ValueError("give one piece of text")
     return str(value).strip()
+
+
+def verbatim(value: object) -> str:
+    return value if isinstance(value, str) else text(value)
+
+
+def texts(value: object) -> dict[str, str]:
+    if not isinstance(value, dict):
+        raise ValueError('give a table, such as { NAME = "value" }')
+    return {name: verbatim(item) for name, item in value.items()}
 
 
 def switch(value: object) -> bool:
@@ -126,6 +144,12 @@ class Listing(Generic[T]):
 
 def path(value: object) -> Path:
     return Path(text(value)).expanduser().absolute()
+
+
+def directory(value: object) -> Path:
+    if not os.path.isdir(folder := path(value)):
+        raise ValueError("name a directory that exists")
+    return folder
 
 
 def file_text(value: object) -> str:

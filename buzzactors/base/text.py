@@ -21,6 +21,12 @@ def one_line(text: str, limit: int) -> str:
     return line if len(line) <= limit else line[: limit - 1] + "…"
 
 
+def file_name(path: str) -> str:
+    """The last part of someone's path or URI, safe in a folder, a header and Markdown."""
+    name = re.sub(r"[^\w.+-]+", "_", well_formed(re.split(r"[/\\]", path)[-1])).lstrip(".")
+    return name[-60:] or "file"
+
+
 def fenced(text: str, label: str = "") -> str:
     """A Markdown code block that nothing inside it can close."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])

@@ -16,8 +16,8 @@ from buzzactors.buzz.events import Event, Kind
 from buzzactors.buzz.options import BuzzOptions
 from buzzactors.buzz.origin import Origin
 from buzzactors.buzz.prompt import quoted
-from buzzactors.buzz.refusals import Rejected, Unavailable
 from buzzactors.buzz.relay import Relay
+from buzzactors.chat.interface import Rejected, Unavailable
 
 log = logging.getLogger(__name__)
 

@@ -1,6 +1,7 @@
 """Buzz as the core sees it: this file only joins the folder's parts."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import attrs
 
@@ -8,7 +9,7 @@ from buzzactors.acp.messages import Briefing, Trace
 from buzzactors.actors import Mailbox, Spec
 from buzzactors.base.network import Network
 from buzzactors.base.text import Json
-from buzzactors.buzz import prompt
+from buzzactors.buzz import media, prompt
 from buzzactors.buzz.briefing import Briefer
 from buzzactors.buzz.events import Event
 from buzzactors.buzz.listener import Listener
@@ -19,20 +20,28 @@ from buzzactors.buzz.people import People
 from buzzactors.buzz.posting import Poster
 from buzzactors.buzz.recall import recall
 from buzzactors.buzz.relay import Relay
-from buzzactors.buzz.signals import Signals
+from buzzactors.buzz.signals import BuzzSignals
+from buzzactors.chat.intake import Etiquette
 from buzzactors.chat.interface import Chat, Delivery, Policy, Question, Reply, Said, Wording
+from buzzactors.chat.signals import signals_actor
 from buzzactors.store import chats
 from buzzactors.store.actor import Store
-from buzzactors.store.records import Message, Post
+from buzzactors.store.records import Attachment, Message, Post
 
 
 class Buzz(Chat):
     name = "buzz"
 
     def __init__(
-        self, options: BuzzOptions, store: Store, network: Network, agent: Mailbox
+        self,
+        options: BuzzOptions,
+        etiquette: Etiquette,
+        store: Store,
+        network: Network,
+        agent: Mailbox,
     ) -> None:
         assert options.keys
+        super().__init__()
         self.options = options
         self.identity = options.keys.public
         self.policy = Policy(
@@ -46,12 +55,14 @@ class Buzz(Chat):
         self._people = People(relay)
         self.briefer = Briefer(options, relay)
         self._poster = Poster(options, relay, self._people)
-        self._listener = Listener(options, relay, self._people, store, self._overhear)
+        self._listener = Listener(options, etiquette, relay, self._people, store, self._overhear)
         self._observer = Observer(options, relay, store, agent) if self.wants_traces else None
 
     def links(self) -> list[Spec]:
-        signals = Signals(self.options, self._relay, self._store, self._listener.listening)
-        return [self._relay.link(self._store), signals.spec()]
+        signals = partial(
+            BuzzSignals, self.options, self._relay, self._store, self._listener.listening
+        )
+        return [self._relay.link(self._store), signals_actor(self, self._store, signals)]
 
     def listeners(self) -> list[Spec]:
         return [self._listener.spec(), *([self._observer.spec()] if self._observer else [])]
@@ -72,6 +83,9 @@ class Buzz(Chat):
         if origin.root or origin.is_dm or (lost and message.key == origin.channel_key):
             return await recall(self._relay, origin, ids)
         return []
+
+    async def fetch(self, message: Message, attachment: Attachment) -> bytes:
+        return await media.download(self._relay, attachment)
 
     async def word(self, question: Question) -> Wording:
         names = await self._people.names(prompt.people_in(question))

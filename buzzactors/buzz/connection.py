@@ -13,7 +13,7 @@ from buzzactors.base.network import NetworkError, Socket
 from buzzactors.base.text import Json, one_line, to_json
 from buzzactors.buzz import refusals
 from buzzactors.buzz.events import Event
-from buzzactors.buzz.refusals import Unavailable
+from buzzactors.chat.interface import Rejected, Unavailable
 
 log = logging.getLogger(__name__)
 
@@ -206,7 +206,7 @@ class Connection:
             try:
                 refusals.check_stored(accepted, words)
                 waiter.reply()
-            except (Unavailable, refusals.Rejected) as error:
+            except (Unavailable, Rejected) as error:
                 waiter.fail(error)
         self._note_refusal(words)
 

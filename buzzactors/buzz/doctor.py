@@ -7,8 +7,8 @@ from buzzactors.base.network import Network, NetworkError
 from buzzactors.buzz import admission, keys
 from buzzactors.buzz.connection import LoginRefused
 from buzzactors.buzz.options import BuzzOptions
-from buzzactors.buzz.refusals import Rejected, Unavailable
 from buzzactors.buzz.relay import Relay
+from buzzactors.chat.interface import Rejected, Unavailable
 
 MAX_CLOCK_ERROR = 30  # the relay refuses logins at 60
 

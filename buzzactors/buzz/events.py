@@ -47,6 +47,11 @@ class Kind:
 FORUM_KINDS = (Kind.FORUM_POST, Kind.FORUM_COMMENT)
 SPEECH_KINDS = (Kind.MESSAGE, Kind.MESSAGE_V2, *FORUM_KINDS)
 
+DELETIONS = (Kind.DELETION, Kind.MODERATOR_DELETION)
+
+# On every post: [OUR_TAG, the message it answers, what makes it unique, perhaps NOTICE].
+OUR_TAG, NOTICE, STATUS = "buzzactors", "notice", "status"
+
 Tag = Sequence[str]
 
 
@@ -124,6 +129,11 @@ def parse_all(raws: Iterable[object]) -> list[Event]:
     """Each valid one once, oldest first."""
     unique = {event.id: event for event in map(parse, raws) if event}
     return sorted(unique.values(), key=lambda event: (event.created_at, event.id))
+
+
+def is_notice(event: Event) -> bool:
+    """A bridge's own words, which start no turn even in a DM."""
+    return any(tag[:1] + tag[3:4] == [OUR_TAG, NOTICE] for tag in event.tags)
 
 
 def thread_tags(root: str, parent: str = "") -> list[list[str]]:

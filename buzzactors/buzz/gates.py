@@ -4,19 +4,31 @@ import re
 
 import attrs
 
-from buzzactors.base.text import well_formed
+from buzzactors.base.text import one_line, well_formed
+from buzzactors.buzz import media
 from buzzactors.buzz.channels import Channel
-from buzzactors.buzz.events import SPEECH_KINDS, Event, Kind
+from buzzactors.buzz.events import DELETIONS, OUR_TAG, SPEECH_KINDS, Event, Kind, is_notice
 from buzzactors.buzz.keys import is_hex_id
+from buzzactors.buzz.lookups import Lookups, NeedsLookup
 from buzzactors.buzz.options import BuzzOptions
 from buzzactors.buzz.origin import Origin
-from buzzactors.buzz.people import People
 from buzzactors.buzz.rules import FilterFailed
-from buzzactors.store import inbox
+from buzzactors.chat.intake import Etiquette
+from buzzactors.store import admission, inbox
 from buzzactors.store.actor import Store
-from buzzactors.store.records import Command, Ignored, Message
+from buzzactors.store.admission import NO_MENTION
+from buzzactors.store.records import (
+    Arrival,
+    Command,
+    Deleted,
+    Edited,
+    Following,
+    Ignored,
+    Message,
+    Terms,
+)
 
-OUR_TAG = "buzzactors"  # on every post: [OUR_TAG, the message it answers, what makes it unique]
+MAX_BOT_TURNS = 10
 MAX_TEXT = 256 * 1024
 
 _COMMANDS = {
@@ -28,13 +40,6 @@ _MENTION = r"nostr:n(?:pub|profile)1\w+|@\S+"
 _ABOUT_A_TURN = ("cancel", "approve", "deny")
 
 
-class NeedsProfile(Exception):
-    """The verdict depends on a profile that has not been looked up."""
-
-    def __init__(self, key: str) -> None:
-        self.key = key
-
-
 def without_leading_mentions(text: str, names: tuple[str, ...]) -> str:
     known = [f"@{re.escape(name)}" for name in sorted(filter(None, names), key=len, reverse=True)]
     mention = "|".join([*known, _MENTION])
@@ -42,34 +47,73 @@ def without_leading_mentions(text: str, names: tuple[str, ...]) -> str:
 
 
 class Gates:
-    def __init__(self, options: BuzzOptions, people: People, store: Store) -> None:
+    def __init__(
+        self,
+        options: BuzzOptions,
+        etiquette: Etiquette,
+        lookups: Lookups,
+        store: Store,
+        first_start: int,
+    ) -> None:
         assert options.keys
         self.relay_key = ""  # signs workflow posts
         self._options = options
         self._me = options.keys.public
         self._rules = options.active_rules
-        self._people = people
+        self._etiquette = etiquette
+        self._lookups = lookups
+        self._first_start = first_start
         self._store = store
 
     @property
     def kinds(self) -> list[int]:
-        return sorted({*SPEECH_KINDS, *(kind for rule in self._rules for kind in rule.kinds)})
+        return sorted(
+            {
+                *SPEECH_KINDS,
+                *DELETIONS,
+                Kind.EDIT,
+                *(kind for rule in self._rules for kind in rule.kinds),
+            }
+        )
 
     def serves(self, channel: str) -> bool:
         return any(rule.covers(channel) for rule in self._rules)
 
-    async def judge(self, event: Event, channel: Channel, first_start: int) -> Message | Ignored:
+    async def judge(self, event: Event, channel: Channel) -> list[Arrival]:
+        if event.kind in DELETIONS:
+            return [Deleted(id) for id in event.values("e")[:1]]
+        if event.kind != Kind.EDIT:
+            return [await self._judge_message(event, channel)]
+        target = event.value("e")
+        arrivals: list[Arrival] = [Edited(target, event.pubkey, well_formed(event.content))]
+        # An edit tags only the mentions that it adds.
+        if self._me in event.values("p") and is_hex_id(target):
+            if (originals := self._lookups.event(target)) is None:
+                raise NeedsLookup(event_id=target)
+            for original in originals:
+                if original.pubkey == event.pubkey and original.value("h") == channel.id:
+                    tags = [*original.tags, ["p", self._me]]
+                    edited = attrs.evolve(
+                        original, content=event.content, tags=tags, created_at=event.created_at
+                    )
+                    arrivals.append(await self._judge_message(edited, channel, edited=True))
+        return [
+            *arrivals,
+            Ignored(event.id, "buzz", f"an edit of {one_line(target, 64)}", from_bot=None),
+        ]
+
+    async def _judge_message(
+        self, event: Event, channel: Channel, *, edited: bool = False
+    ) -> Message | Ignored:
         options, origin = self._options, Origin.of_event(event, channel)
         key = origin.key(options.session_policy)
         addressed = channel.is_dm or self._me in event.values("p")
-
-        def ignored(reason: str) -> Ignored:
-            return Ignored(event.id, key, reason, addressed)
-
-        if event.created_at < first_start:
-            return Ignored(event.id, key, "dated before the first start")
+        if event.created_at < self._first_start:
+            return Ignored(event.id, key, "dated before the first start", from_bot=None)
         if event.pubkey == self._me and (event.has(OUR_TAG) or not options.no_ignore_self):
-            return Ignored(event.id, key, "our own message")
+            return Ignored(event.id, key, "our own message", from_bot=None)
+        if is_notice(event):
+            return Ignored(event.id, "buzz", "another bridge's notice", from_bot=None)
         author = self._speaker(event)
         message = Message(
             event.id,
@@ -79,25 +123,74 @@ class Gates:
             event.created_at,
             place=origin.anchor or channel.id,
             batch=f"{origin.anchor or channel.id}:{author}",
+            channel=channel.id,
+            in_thread=key != origin.channel_key,
             from_owner=event.pubkey == options.owner,
+            attachments=media.attachments(event),
             detail=origin.to_json(),
         )
-        if command := await self._as_command(message, event, origin, addressed):
+        if not edited and (command := await self._as_command(message, event, origin, addressed)):
             return command
+        # A reply tags the author of its parent, who is then the one addressed.
+        follows = (
+            self._etiquette.follow_threads
+            and bool(origin.root)
+            and not addressed
+            and set(event.values("p")) <= {author}
+        )
         try:
             tag = self._matching_rule(event, channel, addressed)
+            follows = False
+        except _Refusal as refusal:
+            if not follows or str(refusal) != NO_MENTION:
+                return await self._ignored(message, channel, str(refusal), addressed)
+        try:
+            tag = self._matching_rule(event, channel, True) if follows else tag
             trusted = self._trust(author, channel)
         except _Refusal as refusal:
-            return ignored(str(refusal))
+            return await self._ignored(message, channel, str(refusal), addressed)
         if options.dedup == "drop" and await self._store.read(inbox.depth, key) > 0:
-            return ignored("the conversation is busy, and --dedup is drop")
-        message = attrs.evolve(message, trusted=trusted, detail=message.detail | {"tag": tag})
+            return await self._ignored(
+                message, channel, "the conversation is busy, and --dedup is drop", True
+            )
+        terms = Terms(
+            self._etiquette.max_bot_turns or MAX_BOT_TURNS,
+            Following(root=origin.root) if follows else None,
+            edited,
+        )
+        message = attrs.evolve(
+            message,
+            trusted=trusted,
+            from_bot=self._is_bot(author, channel),
+            detail=message.detail | {"tag": tag},
+            terms=terms,
+        )
         if options.setup_payload:
             return attrs.evolve(message, command=Command("say", options.setup_payload))
         if len(event.content.encode()) > MAX_TEXT:
             words = f"⚠️ That message is over the limit of {MAX_TEXT >> 10} KiB. Send it as a file."
             return attrs.evolve(message, text="", command=Command("say", words))
         return message
+
+    async def _ignored(
+        self, message: Message, channel: Channel, reason: str, addressed: bool
+    ) -> Ignored:
+        """Whether it was a bot's is looked up only where that will matter."""
+        try:
+            from_bot = self._is_bot(message.author, channel)
+        except NeedsLookup:
+            follows = self._etiquette.follow_threads and message.in_thread
+            if follows or await self._store.read(admission.bot_turns, message.key) > 0:
+                raise
+            from_bot = False
+        return Ignored(message.id, message.key, reason, addressed, from_bot)
+
+    def _is_bot(self, author: str, channel: Channel) -> bool:
+        if author == self._options.owner or author in channel.bots:
+            return author in channel.bots
+        if (person := self._lookups.person(author)) is None:
+            raise NeedsLookup(profile=author)
+        return person.is_bot
 
     def _speaker(self, event: Event) -> str:
         """A workflow's post is signed by the relay, and speaks for the workflow's owner."""
@@ -123,13 +216,13 @@ class Gates:
             or "!" not in text
         ):
             return None
-        me = self._people.known(self._me)
+        me = self._lookups.person(self._me)
         if (
             me is None
             and text.startswith("@")
             and not _COMMAND.fullmatch(without_leading_mentions(text, ()))
         ):
-            raise NeedsProfile(self._me)  # our name may be several words
+            raise NeedsLookup(profile=self._me)  # our name may be several words
         names = (me.name if me else "", self._options.display_name, self._options.session_title)
         if not (found := _COMMAND.fullmatch(without_leading_mentions(text, names))):
             return None
@@ -150,7 +243,7 @@ class Gates:
                 continue
             try:
                 if rule.require_mention and not addressed:
-                    reason = "no mention"
+                    reason = NO_MENTION
                 elif rule.filter and not rule.filter.matches(event, channel.id):
                     reason = "no rule's filter matches"
                 else:
@@ -166,8 +259,8 @@ class Gates:
             raise _Refusal("--respond-to is nobody")
         if author == options.owner:
             return True
-        if (person := self._people.known(author)) is None:
-            raise NeedsProfile(author)
+        if (person := self._lookups.person(author)) is None:
+            raise NeedsLookup(profile=author)
         if options.owner and person.owner == options.owner:
             return True
         listed = options.respond_to != "owner-only" and author in options.respond_to_allowlist

@@ -28,6 +28,7 @@ class Heartbeat(Chat):
     policy = Policy(context_limit=0, attended=False)
 
     def __init__(self, buzz: Buzz, store: Store, agent_is_asleep: Callable[[], bool]) -> None:
+        super().__init__()
         self._buzz = buzz
         self._store = store
         self._agent_is_asleep = agent_is_asleep

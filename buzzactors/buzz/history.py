@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from buzzactors.base.text import Json
-from buzzactors.buzz.refusals import Unavailable
+from buzzactors.chat.interface import Unavailable
 
 PAGE = 500
 # A backlog larger than this is read in several windows, so that memory stays flat.

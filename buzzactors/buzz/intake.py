@@ -12,12 +12,12 @@ from buzzactors.base.text import dig
 from buzzactors.buzz import events
 from buzzactors.buzz.channels import Channel
 from buzzactors.buzz.events import Event
-from buzzactors.buzz.gates import Gates, NeedsProfile
-from buzzactors.buzz.people import People
-from buzzactors.buzz.refusals import Rejected, Unavailable
+from buzzactors.buzz.gates import Gates
+from buzzactors.buzz.lookups import Lookups, NeedsLookup
 from buzzactors.chat.intake import ROWS_AT_A_TIME, admit
+from buzzactors.chat.interface import Rejected, Unavailable
 from buzzactors.store.actor import Store
-from buzzactors.store.records import Ignored, Message
+from buzzactors.store.records import Arrival
 
 log = logging.getLogger(__name__)
 
@@ -26,13 +26,12 @@ MAX_UNDECIDED = 5_000
 
 
 class Intake:
-    def __init__(self, gates: Gates, people: People, store: Store, first_start: int) -> None:
+    def __init__(self, gates: Gates, lookups: Lookups, store: Store) -> None:
         self._gates = gates
-        self._people = people
+        self._lookups = lookups
         self._store = store
-        self._first_start = first_start
         self._seen: OrderedDict[int, None] = OrderedDict()
-        self._undecided: dict[str, tuple[Event, Channel, str]] = {}  # with the profile it needs
+        self._undecided: dict[str, tuple[Event, Channel, NeedsLookup]] = {}
         self._wanted = trio.Event()
         self.turned_away = False  # some are neither on disk nor here, and must be read again
 
@@ -57,19 +56,18 @@ class Intake:
         for start in range(0, len(arrivals), ROWS_AT_A_TIME):
             batch = arrivals[start : start + ROWS_AT_A_TIME]
             verdicts = await self._judge(batch)
-            if late and (keys := [v.key for v in verdicts if isinstance(v, NeedsProfile)]):
+            if late and (needs := [v for v in verdicts if isinstance(v, NeedsLookup)]):
                 with trio.move_on_after(2), suppress(Unavailable, Rejected):
-                    await self._people.look_up(keys)
+                    await self._lookups.satisfy(needs)
                 verdicts = await self._judge(batch)
-            await admit(
-                self._store, [v for v in verdicts if not isinstance(v, NeedsProfile)], late=late
-            )
+            decided = [one for verdict in verdicts if isinstance(verdict, list) for one in verdict]
+            await admit(self._store, decided, late=late)
             for (event, channel), verdict in zip(batch, verdicts, strict=True):
-                if not isinstance(verdict, NeedsProfile):
+                if not isinstance(verdict, NeedsLookup):
                     self._undecided.pop(event.id, None)
                     self.remember(event)
                 elif len(self._undecided) < MAX_UNDECIDED or event.id in self._undecided:
-                    self._undecided[event.id] = (event, channel, verdict.key)
+                    self._undecided[event.id] = (event, channel, verdict)
                     self._wanted.set()
                 else:
                     self.turned_away = True
@@ -80,7 +78,7 @@ class Intake:
             await self._wanted.wait()
             self._wanted = trio.Event()
             try:
-                await self._people.look_up([key for _, _, key in self._undecided.values()])
+                await self._lookups.satisfy([needs for _, _, needs in self._undecided.values()])
                 failures = 0
             except (Unavailable, Rejected) as error:
                 failures += 1
@@ -90,13 +88,11 @@ class Intake:
                 [(e, channel) for e, channel, _ in self._undecided.values()], late=False
             )
 
-    async def _judge(
-        self, batch: list[tuple[Event, Channel]]
-    ) -> list[Message | Ignored | NeedsProfile]:
-        verdicts: list[Message | Ignored | NeedsProfile] = []
+    async def _judge(self, batch: list[tuple[Event, Channel]]) -> list[list[Arrival] | NeedsLookup]:
+        verdicts: list[list[Arrival] | NeedsLookup] = []
         for event, channel in batch:
             try:
-                verdicts.append(await self._gates.judge(event, channel, self._first_start))
-            except NeedsProfile as needs:
+                verdicts.append(await self._gates.judge(event, channel))
+            except NeedsLookup as needs:
                 verdicts.append(needs)
         return verdicts

@@ -18,15 +18,17 @@ from buzzactors.base.text import Json, dig
 from buzzactors.buzz import channels, history
 from buzzactors.buzz.channels import Channel, in_groups
 from buzzactors.buzz.connection import Connection
-from buzzactors.buzz.events import Event, Kind
-from buzzactors.buzz.gates import OUR_TAG, Gates
+from buzzactors.buzz.events import DELETIONS, OUR_TAG, Event, Kind
+from buzzactors.buzz.gates import Gates
 from buzzactors.buzz.intake import Intake
+from buzzactors.buzz.lookups import Lookups
 from buzzactors.buzz.options import BuzzOptions
 from buzzactors.buzz.origin import keys_in
 from buzzactors.buzz.people import People
-from buzzactors.buzz.refusals import Rejected, Unavailable
 from buzzactors.buzz.relay import Relay
 from buzzactors.buzz.subscriptions import Subscriptions
+from buzzactors.chat.intake import Etiquette
+from buzzactors.chat.interface import Rejected, Unavailable
 from buzzactors.store import chats, inbox
 from buzzactors.store.actor import Store
 
@@ -43,12 +45,14 @@ MAX_REPLAY = 900
 
 _MEMBERSHIP = (Kind.MEMBER_ADDED, Kind.MEMBER_REMOVED)
 _DESCRIPTIONS = (Kind.CHANNEL, Kind.MEMBERS)
+_ANYWHERE = Channel("", "", "")
 _STANDING = (Kind.CANVAS, Kind.HUDDLE_INSTRUCTIONS)
 
 
 @attrs.frozen
 class Listener:
     options: BuzzOptions
+    etiquette: Etiquette
     relay: Relay
     people: People
     store: Store
@@ -66,7 +70,6 @@ class _Actor:
         self._node = node
         self._relay, self._store = listener.relay, listener.store
         self._me = listener.relay.keys.public
-        self._gates = Gates(listener.options, listener.people, listener.store)
         self._channels: dict[str, Channel] = {}  # those that we have caught up with
         self._held: list[Event] = []  # live events of other channels, until we have
         self._in_doubt: dict[str, None] = {}  # channels whose membership may have changed
@@ -79,7 +82,11 @@ class _Actor:
         if floor := self._listener.options.replay_floor:
             self._first_start = min(max(floor, self._first_start - MAX_REPLAY), self._first_start)
         self._read_until = position.read_until or self._first_start
-        self._intake = Intake(self._gates, self._listener.people, self._store, self._first_start)
+        listener, lookups = self._listener, Lookups(self._relay, self._listener.people)
+        self._gates = Gates(
+            listener.options, listener.etiquette, lookups, self._store, self._first_start
+        )
+        self._intake = Intake(self._gates, lookups, self._store)
         async with trio.open_nursery() as tasks:
             tasks.start_soon(self._intake.decide_the_undecided)
             tasks.start_soon(self._be_ready_soon)
@@ -152,7 +159,9 @@ class _Actor:
             self._listener.overhear(event)
             if event.kind not in kinds:
                 continue
-            if channel := (among or self._channels).get(event.value("h")):
+            if event.kind in DELETIONS:  # these may name no channel, and need none
+                arrivals.append((event, _ANYWHERE))
+            elif channel := (among or self._channels).get(event.value("h")):
                 arrivals.append((event, channel))
             elif len(self._held) < MAX_HELD:
                 self._held.append(event)
@@ -164,7 +173,9 @@ class _Actor:
         """Spares the commonest event of all its verification."""
         if dig(raw, "pubkey") != self._me or not isinstance(tags := dig(raw, "tags"), list):
             return False
-        return any(isinstance(tag, list) and tag[:1] == [OUR_TAG] for tag in tags)
+        return dig(raw, "kind") == Kind.DELETION or any(
+            isinstance(tag, list) and tag[:1] == [OUR_TAG] for tag in tags
+        )
 
     def _doubt(self, ids: Sequence[str], *, leave: bool = False) -> None:
         """`leave` when the subscription is dead: being added again would not revive it."""

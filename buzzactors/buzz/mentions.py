@@ -9,8 +9,8 @@ import trio
 from buzzactors.buzz import keys
 from buzzactors.buzz.events import Kind
 from buzzactors.buzz.people import People
-from buzzactors.buzz.refusals import Rejected, Unavailable
 from buzzactors.buzz.relay import Relay
+from buzzactors.chat.interface import Rejected, Unavailable
 
 MAX_MENTIONS = 50
 TIMEOUT = 3

@@ -16,10 +16,10 @@ from buzzactors.buzz import events, nip44, rules
 from buzzactors.buzz.events import Event, Kind
 from buzzactors.buzz.options import BuzzOptions
 from buzzactors.buzz.origin import channel_of, keys_in
-from buzzactors.buzz.refusals import Rejected, Unavailable
 from buzzactors.buzz.relay import Relay
 from buzzactors.buzz.telemetry import Telemetry
 from buzzactors.chat.intake import admit
+from buzzactors.chat.interface import Rejected, Unavailable
 from buzzactors.store import chats, inbox
 from buzzactors.store.actor import Store
 from buzzactors.store.records import Command

@@ -136,6 +136,7 @@ class BuzzOptions:
     heartbeat_prompt_file: str = setting("", s.file_text, "A file that holds it.")
     no_presence: bool = setting(False, s.switch, "Do not show the bot as online.")
     no_typing: bool = setting(False, s.switch, "Do not show the bot as typing.")
+    no_status: bool = setting(False, s.switch, "Post no status message during a long turn.")
     relay_observer: bool = setting(
         False, s.switch, "Let the owner watch and steer from Buzz Desktop."
     )

@@ -12,8 +12,8 @@ from buzzactors.base.text import dig, one_line
 from buzzactors.buzz import attestation
 from buzzactors.buzz.channels import in_groups
 from buzzactors.buzz.events import Event, Kind
-from buzzactors.buzz.refusals import Rejected, Unavailable
 from buzzactors.buzz.relay import Relay
+from buzzactors.chat.interface import Rejected, Unavailable
 
 FRESH_FOR = 300
 ABSENT_FOR = 20  # a new bot publishes its profile within moments of its first message

@@ -7,21 +7,28 @@ again only when the relay will never take it and has been asked that it never di
 import logging
 from contextlib import suppress
 
+import attrs
 import trio
 
-from buzzactors.acp.messages import Ending
+from buzzactors.acp.messages import Ending, File
 from buzzactors.base.cache import Cache
 from buzzactors.base.clock import now
 from buzzactors.base.text import Json
-from buzzactors.buzz import events, mentions, usage
-from buzzactors.buzz.events import SPEECH_KINDS, Event, Kind, thread_tags
-from buzzactors.buzz.gates import OUR_TAG
+from buzzactors.buzz import events, media, mentions, usage
+from buzzactors.buzz.events import (
+    DELETIONS,
+    NOTICE,
+    OUR_TAG,
+    SPEECH_KINDS,
+    Event,
+    Kind,
+    thread_tags,
+)
 from buzzactors.buzz.options import BuzzOptions
 from buzzactors.buzz.origin import Origin
 from buzzactors.buzz.people import People
-from buzzactors.buzz.refusals import Rejected, Unavailable
 from buzzactors.buzz.relay import Relay
-from buzzactors.chat.interface import Delivered, Delivery, Later, Refused, Reply, Rewritten
+from buzzactors.chat.interface import Delivered, Delivery, Rejected, Reply, Rewritten, Unavailable
 from buzzactors.chat.split import split
 
 log = logging.getLogger(__name__)
@@ -48,41 +55,68 @@ class Poster:
 
     async def compose(self, reply: Reply) -> list[Json]:
         origin, ended = Origin.of(reply.to), reply.ended
-        parts = [] if await self._agent_posted_it(reply, origin) else split(reply.text, MAX_PART)
+        if reply.reaction:
+            tags = [["e", origin.event_id], ["nonce", reply.id]]
+            return [_post(events.sign(self._relay.keys, Kind.REACTION, tags, reply.reaction), [])]
+        posted = not reply.text or await self._agent_posted_it(reply, origin)
+        parts = [] if posted else split(reply.text, MAX_PART)
         # Only the agent's own words mention anyone: a notice must wake no other bot.
-        answer = ended.text if ended and ended.ending is Ending.FINISHED else ""
-        members = await mentions.members_by_name(self._relay, self._people, origin.channel, answer)
+        words = reply.text if reply.from_agent else ""
+        members = await mentions.members_by_name(self._relay, self._people, origin.channel, words)
         notified = [self._options.owner] * reply.asks_approval
-        notified += [reply.to.author] * (reply.text == self._options.setup_payload)
+        notified += [reply.to.author] * (
+            reply.text == self._options.setup_payload and not reply.to.from_bot
+        )
         posts = []
-        for number, part in enumerate(parts):
+        contents: list[str | File] = [*parts, *reply.files]
+        for number, content in enumerate(contents):
+            text = content if isinstance(content, str) else ""
             tags = [
                 *origin.reply_tags,
-                *(["p", key] for key in notified or mentions.mentioned(part, members)),
-                [OUR_TAG, origin.event_id, f"{reply.id}/{number}"],
+                *(["p", key] for key in notified or mentions.mentioned(text, members)),
+                [
+                    OUR_TAG,
+                    origin.event_id,
+                    f"{reply.id}/{number}",
+                    *[NOTICE] * (not reply.from_agent),
+                ],
             ]
             # Clients sort by date, so an answer is dated after its question and its earlier parts.
             when = max(int(min(reply.to.sent_at + 1, now() + 1)), int(now()))
-            when = self._date(reply.to.place, when, reserve=len(parts) > 1)
-            event = events.sign(self._relay.keys, origin.reply_kind, tags, part, when)
-            posts.append({"event": event.to_json(), "other_threads": _other_threads(origin)})
-        if self._metrics_welcome and (
-            metric := usage.metric(self._relay.keys, self._options, reply)
+            when = self._date(reply.to.place, when, reserve=len(contents) > 1)
+            event = events.sign(self._relay.keys, origin.reply_kind, tags, text, when)
+            upload = {} if isinstance(content, str) else {"upload": attrs.asdict(content)}
+            posts.append(_post(event, _other_threads(origin)) | upload)
+        if (
+            ended
+            and self._metrics_welcome
+            and (metric := usage.metric(self._relay.keys, self._options, reply))
         ):
-            posts.append({"event": metric.to_json(), "other_threads": []})
+            posts.append(_post(metric, []))
         return posts
+
+    async def _with_upload(self, draft: Event, payload: Json) -> Rewritten:
+        """The event can be signed only once the relay has said where the file is."""
+        file = File(**payload["upload"])
+        try:
+            text, imeta = await media.upload(self._relay, file)
+            tags = [*draft.tags, imeta]
+        except Rejected as refusal:
+            text, tags = f"⚠️ The relay would not take `{file.name}`: {refusal}", draft.tags
+        when = max(draft.created_at, int(now()))
+        event = events.sign(self._relay.keys, draft.kind, tags, text, when)
+        return Rewritten(_post(event, payload["other_threads"]), "its file is uploaded")
 
     async def deliver(self, payload: Json) -> Delivery:
         event = Event(**payload["event"])
+        if "upload" in payload:
+            return await self._with_upload(event, payload)
         try:
-            try:
-                await self._relay.publish(event)
-            except Rejected as refusal:
-                # The relay looks for a duplicate last, so it can refuse a copy of what it holds.
-                if not await self._was_stored(event):
-                    return self._second_thoughts(event, payload["other_threads"], str(refusal))
-        except Unavailable as error:
-            return Later(str(error), error.after)
+            await self._relay.publish(event)
+        except Rejected as refusal:
+            # The relay looks for a duplicate last, so it can refuse a copy of what it holds.
+            if not await self._was_stored(event):
+                return self._second_thoughts(event, payload["other_threads"], str(refusal))
         return Delivered(event.id)
 
     def _second_thoughts(
@@ -91,19 +125,19 @@ class Poster:
         tags = event.tags
         if reason.startswith(_TOO_OLD):
             if now() - event.created_at <= LAST_COMMIT_AFTER:
-                return Later(reason)
+                raise Unavailable(reason)
         elif reason.startswith(_BAD_THREAD) and other_threads:
             tags = [*other_threads[0], *(tag for tag in tags if tag[0] != "e")]
             other_threads = other_threads[1:]
         else:
             self._metrics_welcome &= event.kind != Kind.TURN_METRIC
-            return Refused(reason)
+            raise Rejected(reason)
         when = self._date(event.thread_root or event.value("h"), int(now()), reserve=True)
         kind = (
             event.kind if event.kind != Kind.FORUM_COMMENT or tags[0][0] == "e" else Kind.FORUM_POST
         )
         again = events.sign(self._relay.keys, kind, tags, event.content, when)
-        return Rewritten({"event": again.to_json(), "other_threads": other_threads}, reason)
+        return Rewritten(_post(again, other_threads), reason)
 
     def _date(self, place: str, earliest: int, *, reserve: bool) -> int:
         when = max(earliest, (self._dated_until.get(place) or 0) + 1)
@@ -115,7 +149,7 @@ class Poster:
     async def _was_stored(self, event: Event) -> bool:
         if event.kind == Kind.TURN_METRIC:
             return False  # only the owner can read one back, and a copy names the same turn
-        deletions = {"kinds": [Kind.DELETION, Kind.MODERATOR_DELETION], "#e": [event.id]}
+        deletions = {"kinds": list(DELETIONS), "#e": [event.id]}
         try:
             return bool(await self._relay.query({"ids": [event.id]}, deletions))
         except Rejected:
@@ -135,6 +169,10 @@ class Poster:
                 if here and not event.has(OUR_TAG) and answer in " ".join(event.content.split()):
                     return True
         return False
+
+
+def _post(event: Event, other_threads: list[list[list[str]]]) -> Json:
+    return {"event": event.to_json(), "other_threads": other_threads}
 
 
 def _other_threads(origin: Origin) -> list[list[list[str]]]:

@@ -50,8 +50,11 @@ def word(question: Question, names: Mapping[str, str], limit: int, *, has_cli: b
     command = without_leading_mentions(newest.text, tuple(names.values()))
     # Commands can change the agent's permissions, and would run twice if repeated after a crash.
     meant = len(question.messages) == 1 and newest.trusted and not question.resumed
+    enclosed = [b for parcel in question.parcels.values() for b in (*parcel.before, *parcel.after)]
+    enclosed = [b | {"text": quoted(b["text"])} if "text" in b else b for b in enclosed]
+    *context, asked = map(text_block, sections)
     return Wording(
-        tuple(map(text_block, sections)), command if meant and _SLASH_COMMAND.match(command) else ""
+        (*context, asked, *enclosed), command if meant and _SLASH_COMMAND.match(command) else ""
     )
 
 

@@ -6,12 +6,10 @@ from collections.abc import Sequence
 import trio
 
 from buzzactors.base.text import Json, well_formed
-from buzzactors.buzz.events import SPEECH_KINDS, Event
-from buzzactors.buzz.gates import OUR_TAG
+from buzzactors.buzz.events import OUR_TAG, SPEECH_KINDS, STATUS, Event
 from buzzactors.buzz.origin import Origin
-from buzzactors.buzz.refusals import Rejected, Unavailable
 from buzzactors.buzz.relay import Relay
-from buzzactors.chat.interface import Said
+from buzzactors.chat.interface import Rejected, Said, Unavailable
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +44,7 @@ def _about(event: Event, me: str) -> str:
 
 
 def _belongs(event: Event, origin: Origin, me: str) -> bool:
-    if event.value("h") != origin.channel:
+    if event.value("h") != origin.channel or event.value(OUR_TAG) == STATUS:
         return False
     if origin.root:
         return origin.root in (event.id, event.thread_root)

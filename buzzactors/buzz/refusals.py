@@ -3,6 +3,7 @@
 import re
 
 from buzzactors.base.clock import now
+from buzzactors.chat.interface import Rejected, Unavailable
 
 LONGEST_WAIT = 15
 
@@ -12,18 +13,6 @@ _PASSING = (
     "rate-limited:", "auth-required:", "error:", "nip-98", "invalid: db error",
     "invalid: storage error", "restricted: not a relay member", "relay_membership_required",
 )  # fmt: skip
-
-
-class Unavailable(Exception):
-    """No answer, or one that may be different later. What was sent may have been stored."""
-
-    def __init__(self, reason: str, after: float = 0) -> None:
-        super().__init__(reason)
-        self.after = after
-
-
-class Rejected(Exception):
-    """The same request will never succeed."""
 
 
 def quota_wait(text: str) -> float | None:

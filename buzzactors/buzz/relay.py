@@ -25,7 +25,7 @@ from buzzactors.buzz import events, refusals
 from buzzactors.buzz.connection import Connection, LoginRefused
 from buzzactors.buzz.events import Event, Kind
 from buzzactors.buzz.keys import Keys
-from buzzactors.buzz.refusals import Rejected, Unavailable
+from buzzactors.chat.interface import Rejected, Unavailable
 from buzzactors.store import chats
 from buzzactors.store.actor import Store
 

@@ -32,6 +32,12 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
+class BadRule(ValueError):
+    def __init__(self, number: int, complaint: str) -> None:
+        super().__init__(complaint)
+        self.number = number
+
+
 class FilterFailed(Exception):
     pass
 
@@ -116,14 +122,14 @@ def parse_rules(tables: object, any_kind: tuple[int, ...]) -> tuple[Rule, ...]:
     if len(tables) > MAX_RULES:
         raise ValueError(f"there are over {MAX_RULES} rules")
     rules: dict[str, Rule] = {}
-    for number, table in enumerate(tables, 1):
+    for number, table in enumerate(tables):
         name = table.get("name")
         if not isinstance(name, str) or not name.strip() or name in rules:
-            raise ValueError(f"rule {number} needs a name of its own")
+            raise BadRule(number, "a rule needs a name of its own")
         try:
             rules[name] = _rule(name, table, any_kind)
         except ValueError as error:
-            raise ValueError(f"rule `{name}`: {error}") from None
+            raise BadRule(number, f"rule `{name}`: {error}") from None
     return tuple(rules.values())
 
 

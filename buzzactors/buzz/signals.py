@@ -1,71 +1,68 @@
-"""The signals actor: reactions, typing and presence.
-
-It is told nothing about turns. It compares the inbox with the reactions that it has noted on
-disk and mends the difference, so a crash leaves nothing behind.
-"""
+"""Reactions, typing, presence and the status message of a long turn."""
 
 import math
 
-import attrs
 import trio
 
-from buzzactors.actors import Mailbox, Node, Spec, Stop
 from buzzactors.base.clock import now
 from buzzactors.buzz import events
-from buzzactors.buzz.events import Kind
+from buzzactors.buzz.events import NOTICE, OUR_TAG, STATUS, Kind
 from buzzactors.buzz.options import BuzzOptions
 from buzzactors.buzz.origin import Origin
 from buzzactors.buzz.relay import Relay
+from buzzactors.chat.signals import Activity, Signals
 from buzzactors.store import chats, inbox
 from buzzactors.store.actor import Store
-from buzzactors.store.records import Entry, InboxChanged
+from buzzactors.store.records import Entry
 
-SHOW_AFTER = 0.5
 TYPING_EVERY = 3
+STATUS_EVERY = 5
 PRESENCE_EVERY = 60
-MAX_SHOWN = 32
 SEEN, WORKING = "👀", "💬"
-_TOPIC = "buzz.reactions"  # from "<message id> <emoji>" to the reaction's id
+_TOPIC = "buzz.shown"  # from "<message id> <emoji or status>" to the id of the event to delete
 
 
-@attrs.frozen
-class Signals:
-    options: BuzzOptions
-    relay: Relay
-    store: Store
-    listening: trio.Event
-
-    def spec(self) -> Spec:
-        mailbox = Mailbox()
-        self.store.subscribe(InboxChanged, mailbox)
-        return Spec(
-            "buzz.signals", lambda node: _Actor(self).run(node, mailbox), mailbox, grace=0.5
-        )
-
-
-class _Actor:
-    def __init__(self, signals: Signals) -> None:
-        self._signals = signals
-        self._relay, self._store = signals.relay, signals.store
+class BuzzSignals(Signals):
+    def __init__(
+        self, options: BuzzOptions, relay: Relay, store: Store, listening: trio.Event
+    ) -> None:
+        self._options = options
+        self._relay = relay
+        self._store = store
+        self._listening = listening
         self._typed_at: dict[str, float] = {}
+        self._statuses: dict[str, tuple[str, float]] = {}  # by name: the text shown, and since when
 
-    async def run(self, node: Node, mailbox: Mailbox) -> None:
-        self._reactions = await self._store.read(chats.notes, _TOPIC)
-        node.ready()
-        self._news = trio.Event()
-        async with trio.open_nursery() as tasks:
-            tasks.start_soon(self._stay_present)
-            tasks.start_soon(self._keep_in_step)
-            while not isinstance((await mailbox.receive()).message, Stop):
-                self._news.set()
-            tasks.cancel_scope.cancel()
+    async def start(self, tasks: trio.Nursery) -> None:
+        self._shown = await self._store.read(chats.notes, _TOPIC)
+        tasks.start_soon(self._stay_present)
+
+    async def step(self, activities: list[Activity]) -> bool:
+        await self._remove_finished()
+        for activity in activities:
+            for entry in activity.entries:
+                for emoji in (SEEN, WORKING) if entry.attempts else (SEEN,):
+                    await self._show(
+                        entry,
+                        emoji,
+                        Kind.REACTION,
+                        [["e", Origin.of(entry.message).event_id]],
+                        emoji,
+                    )
+            if not self._options.no_status and (status := activity.status):
+                await self._show_status(activity.entries[0], status)
+        if not self._options.no_typing:
+            await self._type([activity.entries[-1] for activity in activities if activity.running])
+        return bool(self._shown)
+
+    async def goodbye(self) -> None:
         async with trio.open_nursery() as goodbyes:
             goodbyes.start_soon(self._announce, "offline")
-            for name in list(self._reactions):
+            for name in list(self._shown):
                 goodbyes.start_soon(self._remove, name)
 
     async def _stay_present(self) -> None:
-        await self._signals.listening.wait()  # Desktop takes "online" to mean ready for a mention
+        await self._listening.wait()  # Desktop takes "online" to mean ready for a mention
         while True:
             connection = await self._relay.connection()
             shown = await self._announce("online")
@@ -74,57 +71,60 @@ class _Actor:
                 await connection.ended.wait()
 
     async def _announce(self, status: str) -> bool:
-        return self._signals.options.no_presence or await self._relay.whisper(
-            events.sign(self._relay.keys, Kind.PRESENCE, [], status)
-        )
-
-    async def _keep_in_step(self) -> None:
-        while True:
-            self._news = trio.Event()
-            entries = await self._store.read(inbox.in_view, "buzz", MAX_SHOWN)
-            due = [entry for entry in entries if now() - entry.received_at >= SHOW_AFTER]
-            await self._remove_finished()
-            await self._add(due)
-            if not entries and not self._reactions:
-                await self._news.wait()
-            ages = [now() - entry.received_at for entry in entries]
-            await trio.sleep(
-                min([SHOW_AFTER, *(max(SHOW_AFTER - a, 0.1) for a in ages if a < SHOW_AFTER)])
-            )
+        return self._options.no_presence or await self._whisper(Kind.PRESENCE, [], status)
 
     async def _remove_finished(self) -> None:
-        if self._reactions:
-            ids = {name: name.partition(" ")[0] for name in self._reactions}
+        if self._shown:
+            ids = {name: name.partition(" ")[0] for name in self._shown}
             waiting = await self._store.read(inbox.still_waiting, ids.values())
             for name in [name for name, id in ids.items() if id not in waiting]:
                 await self._remove(name)
 
     async def _remove(self, name: str) -> None:
-        deletion = events.sign(self._relay.keys, Kind.DELETION, [["e", self._reactions[name]]])
-        if await self._relay.whisper(deletion):
-            del self._reactions[name]
+        if await self._whisper(Kind.DELETION, [["e", self._shown[name]]]):
+            del self._shown[name]
+            self._statuses.pop(name, None)
             await self._store.write_lazily(chats.set_note, _TOPIC, name, None)
 
-    async def _add(self, entries: list[Entry]) -> None:
-        working = {entry.message.key: entry for entry in entries if entry.attempts}
-        self._typed_at = {key: self._typed_at.get(key, -math.inf) for key in working}
-        for entry in entries:
-            for emoji in (SEEN, WORKING) if entry.attempts else (SEEN,):
-                await self._react(entry, emoji)
-        for key in sorted(working, key=self._typed_at.__getitem__):
-            due = trio.current_time() - self._typed_at[key] >= TYPING_EVERY
-            if due and not self._signals.options.no_typing and self._relay.can_spare():
-                self._typed_at[key] = trio.current_time()
-                tags = Origin.of(working[key].message).reply_tags
-                await self._relay.whisper(events.sign(self._relay.keys, Kind.TYPING, tags))
-
-    async def _react(self, entry: Entry, emoji: str) -> None:
-        name = f"{entry.message.id} {emoji}"
-        if name in self._reactions or not self._relay.can_spare(2):  # and one to remove it
-            return
+    async def _show(
+        self, entry: Entry, what: str, kind: int, tags: list[list[str]], text: str
+    ) -> bool:
+        """Once, and noted first. Returns whether it did so now."""
+        name = f"{entry.message.id} {what}"
+        if name in self._shown or not self._relay.can_spare(2):  # and one to remove it
+            return False
         # Sending a removed reaction again spoils its emoji for good, so each one is unique.
-        tags = [["e", Origin.of(entry.message).event_id], ["nonce", repr(now())]]
-        reaction = events.sign(self._relay.keys, Kind.REACTION, tags, emoji)
-        self._reactions[name] = reaction.id
-        await self._store.write(chats.set_note, _TOPIC, name, reaction.id)
-        await self._relay.whisper(reaction)
+        event = events.sign(self._relay.keys, kind, [*tags, ["nonce", repr(now())]], text)
+        self._shown[name] = event.id
+        await self._store.write(chats.set_note, _TOPIC, name, event.id)
+        await self._relay.whisper(event)
+        return True
+
+    async def _show_status(self, entry: Entry, text: str) -> None:
+        origin, name = Origin.of(entry.message), f"{entry.message.id} {STATUS}"
+        shown, since = self._statuses.get(name, ("", -math.inf))
+        if text == shown or trio.current_time() - since < STATUS_EVERY:
+            return
+        ours = [OUR_TAG, STATUS, "", NOTICE]
+        if name not in self._shown:
+            sent = await self._show(
+                entry, STATUS, origin.reply_kind, [*origin.reply_tags, ours], text
+            )
+        else:
+            tags = [["h", origin.channel], ["e", self._shown[name]], ours]
+            sent = self._relay.can_spare() and await self._whisper(Kind.EDIT, tags, text)
+        if sent:
+            self._statuses[name] = (text, trio.current_time())
+
+    async def _type(self, entries: list[Entry]) -> None:
+        """Whoever has gone longest without it comes first, when there is not enough for all."""
+        typed = {e.message.key: self._typed_at.get(e.message.key, -math.inf) for e in entries}
+        self._typed_at = typed
+        for entry in sorted(entries, key=lambda entry: typed[entry.message.key]):
+            due = trio.current_time() - typed[entry.message.key] >= TYPING_EVERY
+            if due and self._relay.can_spare():
+                typed[entry.message.key] = trio.current_time()
+                await self._whisper(Kind.TYPING, Origin.of(entry.message).reply_tags)
+
+    async def _whisper(self, kind: int, tags: list[list[str]], text: str = "") -> bool:
+        return await self._relay.whisper(events.sign(self._relay.keys, kind, tags, text))

@@ -8,7 +8,7 @@ import trio
 from buzzactors.base.text import Json
 from buzzactors.buzz.channels import in_groups
 from buzzactors.buzz.connection import Connection
-from buzzactors.buzz.refusals import Rejected, Unavailable
+from buzzactors.chat.interface import Rejected, Unavailable
 
 MAX_SUBSCRIPTIONS = 900  # of the relay's 1024; glances need the rest
 SINGLES_PER_SECOND = 4  # of the relay's 10 frames

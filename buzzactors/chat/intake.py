@@ -5,31 +5,50 @@ from collections.abc import Sequence
 
 import attrs
 
-from buzzactors.store import inbox
+from buzzactors.base import setting as s
+from buzzactors.base.setting import setting
+from buzzactors.store import admission
 from buzzactors.store.actor import Store
-from buzzactors.store.records import Ignored, Message
+from buzzactors.store.records import Arrival, Ignored, Message
 
 log = logging.getLogger(__name__)
 
 ROWS_AT_A_TIME = 200
 
 
-async def admit(store: Store, arrivals: Sequence[Message | Ignored], *, late: bool = False) -> None:
-    """Returns once they are on disk. Repeats are harmless. `late` ones come from a catch-up."""
+@attrs.frozen
+class Etiquette:
+    """Settings for when to speak, on any chat."""
+
+    follow_threads: bool = setting(
+        False, s.switch, "In a thread where the bot has answered, admitted people need no mention."
+    )
+    max_bot_turns: int = setting(
+        0, s.whole(1), "Turns that bots may start before a person speaks. Unset: 10 on Buzz."
+    )
+
+
+async def admit(
+    store: Store, arrivals: Sequence[Arrival], *, late: bool = False
+) -> list[Message | Ignored]:
+    """Returns the new ones, once all are on disk. `late` ones come from a catch-up."""
     if late:
         arrivals = [_in_its_turn(arrival) for arrival in arrivals]
+    fates = []
     for start in range(0, len(arrivals), ROWS_AT_A_TIME):
-        for arrival in await store.write(inbox.admit, arrivals[start : start + ROWS_AT_A_TIME]):
-            where = {"key": arrival.key}
-            if isinstance(arrival, Ignored):
-                level = logging.INFO if arrival.addressed else logging.DEBUG
-                log.log(level, "ignored %s: %s", arrival.id, arrival.reason, extra=where)
-            else:
-                log.info("received %s", arrival.id, extra=where)
-                log.debug("%s says: %s", arrival.id, arrival.text, extra=where)
+        fates += await store.write(admission.admit, arrivals[start : start + ROWS_AT_A_TIME])
+    for fate in fates:
+        where = {"key": fate.key}
+        if isinstance(fate, Ignored):
+            level = logging.INFO if fate.addressed else logging.DEBUG
+            log.log(level, "ignored %s: %s", fate.id, fate.reason, extra=where)
+        else:
+            log.info("received %s", fate.id, extra=where)
+            log.debug("%s says: %s", fate.id, fate.text, extra=where)
+    return fates
 
 
-def _in_its_turn(arrival: Message | Ignored) -> Message | Ignored:
+def _in_its_turn(arrival: Arrival) -> Arrival:
     """A reset that we missed comes after the questions before it, as its sender expected."""
     if isinstance(arrival, Message) and arrival.command and arrival.command.name == "reset":
         return attrs.evolve(arrival, command=attrs.evolve(arrival.command, urgent=False))

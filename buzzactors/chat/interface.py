@@ -1,14 +1,15 @@
 """The contract that a chat fulfils. A new chat is a subclass of `Chat` in a folder of its own."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import attrs
 
-from buzzactors.acp.messages import Briefing, Ended, Progress, Trace
+from buzzactors.acp.messages import Briefing, Choices, Ended, File, Progress, Trace
 from buzzactors.actors import Spec
+from buzzactors.base.clock import iso
 from buzzactors.base.text import Json
-from buzzactors.store.records import Message, Post, Session
+from buzzactors.store.records import Attachment, Message, Post, Session
 
 
 @attrs.frozen
@@ -21,6 +22,19 @@ class Said:
     sent_at: float
     about: str = ""  # of our own posts: the message that it answered
 
+    def to_json(self) -> Json:
+        author = "you" if self.about else self.author
+        return {"author": author, "time": iso(self.sent_at), "text": self.text}
+
+
+@attrs.frozen
+class Parcel:
+    """A message's attachments, as the agent gets them."""
+
+    before: tuple[Json, ...] = ()  # blocks that lead its text
+    after: tuple[Json, ...] = ()
+    remarks: tuple[str, ...] = ()  # lines for the thread: what was skipped, or heard
+
 
 @attrs.frozen
 class Question:
@@ -31,6 +45,7 @@ class Question:
     resumed: int = 0  # so many of the first messages were in a turn that did not finish
     superseded: bool = False  # that turn was cancelled for the later ones, not by a crash
     steering: bool = False  # they join a turn that is running
+    parcels: Mapping[str, Parcel] = attrs.field(factory=dict)  # by message, if it has any
 
 
 @attrs.frozen
@@ -47,6 +62,11 @@ class Reply:
     ended: Ended | None = None  # the turn, if this is its outcome
     session: Session | None = None
     began: float = 0  # when the turn's first message arrived
+    covers: tuple[str, ...] = ()  # the messages whose outcome it is
+    from_agent: bool = False  # its words, not the bridge's
+    files: tuple[File, ...] = ()
+    reaction: str = ""  # an emoji to put on the message, in place of a post
+    choices: Choices | None = None  # what a command offers, for chats that have menus
     asks_approval: bool = False
 
 
@@ -57,25 +77,14 @@ class Policy:
     max_batch_characters: int = 100_000
     context_limit: int = 12
     can_approve: bool = False  # there is an owner to ask
+    approval_hint: str = "The owner can answer `!approve` or `!deny`."
+    image_side: int = 8000  # pixels; larger images are scaled down for the agent
     attended: bool = True  # people wait for its replies
 
 
 @attrs.frozen
 class Delivered:
     receipt: str
-
-
-@attrs.frozen
-class Refused:
-    reason: str
-
-
-@attrs.frozen
-class Later:
-    """It may or may not have arrived; send the same again."""
-
-    reason: str
-    after: float = 0
 
 
 @attrs.frozen
@@ -86,14 +95,34 @@ class Rewritten:
     reason: str
 
 
-Delivery = Delivered | Refused | Later | Rewritten
+Delivery = Delivered | Rewritten
+
+
+class Unavailable(Exception):
+    """No answer, or one that may be different later. What was sent may have arrived."""
+
+    def __init__(self, reason: str, after: float = 0) -> None:
+        super().__init__(reason)
+        self.after = after
+
+
+class Rejected(Exception):
+    """The same request will never succeed."""
+
+    def __init__(self, reason: str, code: int = 0) -> None:
+        super().__init__(reason)
+        self.code = code
 
 
 class Chat(ABC):
     name: str  # the first part of its conversations' keys
-    identity: str
+    identity: str  # empty if it is not known before logging in
     policy: Policy
     wants_traces = False
+
+    def __init__(self) -> None:
+        # For show only: a conversation with no entry here is doing nothing worth telling.
+        self.progress: dict[str, Progress] = {}
 
     def links(self) -> list[Spec]:
         """Its actors that start before the sender, and so outlast it."""
@@ -116,6 +145,14 @@ class Chat(ABC):
         """
         return []
 
+    async def fetch(self, message: Message, attachment: Attachment) -> bytes:
+        """At most its stated size, from the chat's own hosts. Raises Unavailable or Rejected."""
+        raise Rejected("this chat has no files")
+
+    async def hear(self, attachment: Attachment, audio: bytes) -> Parcel | None:
+        """A voice message as text, if the chat is set up for that."""
+        return None
+
     @abstractmethod
     async def word(self, question: Question) -> Wording: ...
 
@@ -125,10 +162,7 @@ class Chat(ABC):
 
     @abstractmethod
     async def deliver(self, post: Post) -> Delivery:
-        """Send one post. It may be called again for a post that did arrive."""
+        """Send one post, perhaps again. May also raise Unavailable or Rejected."""
 
     def trace(self, trace: Trace) -> None:  # noqa: B027
-        """Must not block."""
-
-    def show(self, progress: Progress) -> None:  # noqa: B027
         """Must not block."""

@@ -7,7 +7,7 @@ import trio
 
 from buzzactors.actors import Mailbox, Node, Spec, Stop
 from buzzactors.base.clock import backoff
-from buzzactors.chat.interface import Chat, Delivered, Later, Refused, Rewritten
+from buzzactors.chat.interface import Chat, Delivered, Delivery, Rejected, Rewritten, Unavailable
 from buzzactors.store import outbox
 from buzzactors.store.actor import Store
 from buzzactors.store.records import OutboxChanged, Post, Rescan, chat_of
@@ -71,21 +71,25 @@ class _Actor:
         """Keeps at it until the post is delivered or refused, and returns the next one."""
         failures, where = 0, {"key": post.key}
         while True:
-            async with self._in_flight:
-                delivery = await self._chat.deliver(post)
+            delivery: Delivery | Unavailable | Rejected
+            try:
+                async with self._in_flight:
+                    delivery = await self._chat.deliver(post)
+            except (Unavailable, Rejected) as error:
+                delivery = error
             match delivery:
                 case Delivered(receipt):
                     log.info("posted %s", receipt, extra=where)
                     return await self._store.write_lazily(outbox.delivered, post, receipt)
-                case Refused(reason):
-                    log.error("the chat refused a reply: %s", reason, extra=where)
-                    return await self._store.write(outbox.refused, post, reason)
+                case Rejected():
+                    log.error("the chat refused a reply: %s", delivery, extra=where)
+                    return await self._store.write(outbox.refused, post, str(delivery))
                 case Rewritten(payload, reason):
                     log.debug("rewrote a reply: %s", reason, extra=where)
                     post = attrs.evolve(post, payload=payload)
                     await self._store.write(outbox.rewrite, post)
-                case Later(reason, after):
+                case Unavailable(after=after):
                     failures += 1
                     if failures == 1:
-                        log.warning("a reply has to wait: %s", reason, extra=where)
+                        log.warning("a reply has to wait: %s", delivery, extra=where)
                     await trio.sleep(after or backoff(failures))

@@ -15,6 +15,7 @@ from buzzactors.acp.child import Child
 from buzzactors.base.errors import Fatal
 from buzzactors.base.text import Json, dig, objects
 from buzzactors.cli.flags import given, setting_flags
+from buzzactors.settings.sources import Sources
 
 T = TypeVar("T")
 
@@ -25,7 +26,7 @@ _json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
 def _ask(flags: Json, question: Callable[[Child], Awaitable[T]]) -> T:
-    agent = settings.agent_options(settings.Sources(given(flags), os.environ))
+    agent = settings.agent_options(Sources(given(flags), os.environ))
     argv = quirks.command_line(agent.agent_command, agent.agent_args)
 
     async def visit() -> T:

@@ -9,7 +9,7 @@ import click
 import trio
 
 from buzzactors.buzz.events import Event
-from buzzactors.buzz.refusals import Rejected
+from buzzactors.chat.interface import Rejected
 from buzzactors.testing.live import LiveService, agent_settings, live_relay
 from buzzactors.testing.users import User
 

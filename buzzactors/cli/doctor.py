@@ -17,6 +17,7 @@ from buzzactors.base.finding import Finding
 from buzzactors.base.network import Internet
 from buzzactors.buzz import doctor as buzz_doctor
 from buzzactors.cli.flags import given, setting_flags
+from buzzactors.discord import doctor as discord_doctor
 from buzzactors.ops import logs
 from buzzactors.store import chats, database
 
@@ -56,8 +57,11 @@ def doctor(name: str | None, as_json: bool, **flags: Any) -> None:
 async def _examine(loaded: settings.Settings, report: Callable[[Finding], None]) -> None:
     if loaded.buzz:
         await buzz_doctor.examine(loaded.buzz, Internet(), report)
+    if loaded.discord:
+        await discord_doctor.examine(loaded.discord.access, Internet(), report)
     report(_state_directory(loaded))
     strangers = bool(loaded.buzz and loaded.buzz.respond_to == "anyone")
+    strangers |= bool(loaded.discord and loaded.discord.access.admits_strangers)
     await agent_doctor.examine(
         loaded.agent, loaded.argv, loaded.child_env, loaded.cwd, report, strangers=strangers
     )

@@ -6,13 +6,13 @@ from typing import Any
 import click
 
 from buzzactors.base import setting as s
-from buzzactors.settings import GROUPS, declared, variables
+from buzzactors.settings.sources import GROUPS, variables
 
 
 def setting_flags(only: Collection[str] = ()) -> Callable[[click.Command], click.Command]:
     def add(command: click.Command) -> click.Command:
-        for group in GROUPS.values():
-            for name, declaration, default in declared(group):
+        for group in GROUPS:
+            for name, declaration, default in s.declared(group):
                 if name in only or not only:
                     command.params.append(_option(name, declaration, default))
         return command

@@ -9,16 +9,18 @@ import click
 import trio
 
 from buzzactors import settings
+from buzzactors.acp.options import AgentOptions
 from buzzactors.base.errors import Fatal, Misconfigured
 from buzzactors.base.network import Internet, NetworkError
 from buzzactors.buzz import admission, keys
 from buzzactors.buzz.connection import LoginRefused
 from buzzactors.buzz.keys import Keys
 from buzzactors.buzz.options import BuzzOptions
-from buzzactors.buzz.refusals import Rejected, Unavailable
 from buzzactors.buzz.relay import Relay, explain
+from buzzactors.chat.interface import Rejected, Unavailable
 from buzzactors.cli.flags import given, setting_flags
 from buzzactors.ops import bots
+from buzzactors.settings.sources import Sources
 
 ASK_EVERY = 2
 _WRITTEN = (
@@ -64,8 +66,8 @@ def init(name: str, system: bool, no_wait: bool, **flags: Any) -> None:
 
 
 def _create(bot: bots.Bot, flags: dict[str, object]) -> None:
-    sources = settings.Sources(flags, os.environ)
-    values = sources.given(BuzzOptions) | sources.given(type(settings.agent_options(sources)))
+    sources = Sources(flags, os.environ)
+    values = sources.given(BuzzOptions) | sources.given(AgentOptions)
     if "relay_url" not in values or not values.keys() & {"agent_owner", "auth_tag"}:
         raise Misconfigured("give --relay-url, and --agent-owner with your own public key")
     if values.get("agent_command") == "openclaw":

@@ -15,6 +15,7 @@ from buzzactors.cli.flags import given, setting_flags
 from buzzactors.ops import logs
 from buzzactors.ops.options import ServiceOptions
 from buzzactors.service import Service, World
+from buzzactors.settings.sources import Sources
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +24,7 @@ log = logging.getLogger(__name__)
 @click.command()
 def run(**flags: Any) -> None:
     """Connect the chat to the agent, until stopped."""
-    early = settings.Sources(given(flags), os.environ).read(ServiceOptions)
+    early = Sources(given(flags), os.environ).read(ServiceOptions)
     logs.configure(early.log_level, early.log_format)
     loaded = settings.load(given(flags), os.environ)
     logs.configure(loaded.service.log_level, loaded.service.log_format)

@@ -1,6 +1,7 @@
 """The actor of one conversation: decides what comes next, and performs the lifecycle's effects."""
 
 import math
+from collections.abc import Sequence
 from contextlib import suppress
 
 import attrs
@@ -9,14 +10,14 @@ import trio
 from buzzactors.acp import messages as acp
 from buzzactors.acp.messages import Ended, Ending, Opened, SessionLost, Usage
 from buzzactors.actors import ActorDied, Mailbox, Node, Stop
-from buzzactors.conversation import commands, verdicts
+from buzzactors.conversation import budget, commands, opening, verdicts, workspace
 from buzzactors.conversation import lifecycle as life
 from buzzactors.conversation.approvals import Approvals
 from buzzactors.conversation.ledger import Ledger, is_stale
 from buzzactors.conversation.lifecycle import Effect, Event, State
 from buzzactors.conversation.seats import Convicted, Excused, Granted, Needs
 from buzzactors.conversation.surroundings import Surroundings
-from buzzactors.conversation.turn import AGENT_RESTARTED, Turn, next_batch
+from buzzactors.conversation.turn import Turn, next_batch
 from buzzactors.conversation.verdicts import Retry, Settle
 from buzzactors.store import inbox
 from buzzactors.store.inbox import Queue
@@ -64,6 +65,7 @@ class Conversation:
                     await self._advance()
                 self._jobs.cancel_scope.cancel()
         finally:
+            self._chat.progress.pop(self._key, None)
             self._around.directory.nudge(Needs(self._key))
             if self._state is not State.ENDED:
                 self._agent.nudge(acp.Close(self._key))
@@ -84,6 +86,7 @@ class Conversation:
             case Granted():
                 if message.needs is self._needs:
                     self._child = message.child
+                    self._chat.progress.pop(self._key, None)
             case Excused():
                 self._excused = message.needs
                 self._trials_outlasted += message.outlasted_trial
@@ -127,7 +130,7 @@ class Conversation:
         has_session = self._state in (State.READY, State.BUSY)
         for entry in queue.commands + in_its_turn:
             command = entry.message.command
-            if not command or (command.name in commands.NEED_A_SESSION and not has_session):
+            if not command or (command.name in commands.CHOOSERS and not has_session):
                 continue
             if (
                 life.Cancel(entry) not in self._postponed
@@ -141,10 +144,10 @@ class Conversation:
         name = entry.message.command.name
         if name in ("cancel", "reset"):
             return await self._step(life.Cancel(entry) if name == "cancel" else life.Reset(entry))
-        words = await commands.carry_out(
+        confirmation = await commands.carry_out(
             entry, self._around, self._ledger, self._state, self._approvals
         )
-        await self._ledger.settle([entry], Settle("obeyed", words), name)
+        await self._ledger.settle([entry], confirmation, name)
         if name == "shutdown" and not commands.is_from_before_start(entry, self._around):
             self._around.shut_down()
 
@@ -163,6 +166,10 @@ class Conversation:
             await self._conclude(Ended(Ending.INTERRUPTED, f"{work[0].attempts} attempts"), work)
         elif 0 < options.max_turns_per_session <= self._ledger.session.turns and not queue.started:
             await self._step(life.Reset(None))
+        elif not work[0].message.command and (
+            hold := await budget.hold(self._around, self._ledger, work[0])
+        ):
+            self._retry_at = trio.current_time() + hold
         elif self._child is None:
             await self._declare(turn=True)
             return False
@@ -193,6 +200,9 @@ class Conversation:
                 self._trials_outlasted,
             )
             self._child = None
+            self._chat.progress.pop(self._key, None)
+            if turn:
+                self._chat.progress[self._key] = acp.Progress(self._key, seatless=True)
             await self._around.directory.send(self._needs)
 
     async def _meet_latecomers(self, turn: Turn, queue: Queue) -> None:
@@ -201,6 +211,8 @@ class Conversation:
         mode, first = self._chat.policy.mid_turn, new[0].message
         # A stranger's words must not ride on the permissions of a turn that is under way.
         if mode == "steer" and turn.steerable and (first.trusted or not turn.trusted):
+            if any(entry.message.attachments for entry in new):
+                return  # fetching them here would keep the controls waiting
             seen = [attrs.evolve(entry, attempts=1) for entry in new]
             await self._ledger.record("steer", new[-1].message.id, seen)
             if not await turn.steer(seen):
@@ -249,6 +261,8 @@ class Conversation:
                 await self._agent.send(acp.Close(self._key, for_good=True))
             case Effect.CLOSE, _:
                 await self._close(for_good=isinstance(event, life.Reset))
+                if not isinstance(event, life.Evict):
+                    await workspace.tidy(self._around, self._key)
             case Effect.SUSPEND, _:
                 self._ledger.change(state="closed")
                 await self._ledger.record(_SUSPENDED_AS[type(event)])
@@ -264,21 +278,9 @@ class Conversation:
 
     async def _open(self, scope: trio.CancelScope, entry: Entry, child: int) -> None:
         with scope:
-            session, briefing = self._ledger.session, await self._chat.brief(entry.message)
-            request = acp.Open(
-                self._key,
-                child,
-                self._mailbox,
-                attrs.evolve(briefing, model=session.model or briefing.model),
-                session.session_id,
-                wipe=session.wipe,
-                cut_off=session.cut_off,
-                spent=Usage(session.input_tokens, session.output_tokens, cost=session.cost),
+            result = await opening.open_session(
+                self._around, self._ledger.session, entry.message, child, self._mailbox
             )
-            try:
-                result = await self._agent.ask(request)
-            except ActorDied:
-                result = AGENT_RESTARTED
             if not scope.cancel_called:
                 self._mailbox.nudge(
                     result if isinstance(result, Opened) else life.OpenFailed(result)
@@ -302,7 +304,13 @@ class Conversation:
 
     async def _start_turn(self) -> None:
         ledger, superseded = self._ledger, self._superseded
-        self._turn = turn = Turn(self._around, self._chat, self._work, self._opened)
+        self._turn = turn = Turn(
+            self._around,
+            self._chat,
+            self._work,
+            self._opened,
+            workspace.directory(self._around, self._work[-1].message),
+        )
         self._approvals = Approvals(self._around, self._chat, ledger, turn)
         self._superseded = False
         ledger.change(state="busy", cut_off=True)
@@ -337,9 +345,14 @@ class Conversation:
             entries = [attrs.evolve(entry, attempts=entry.attempts - 1) for entry in entries]
         if ended.ending in verdicts.CLOSING:
             self._postponed.insert(0, SessionLost())
-        turn.report(await self._conclude(ended, entries), ended)
+        self._chat.progress.pop(self._key, None)
+        turn.report(await self._conclude(ended, entries, turn.remarks), ended)
+        if ended.usage:
+            await budget.warn(self._around, ledger, entries[-1])
 
-    async def _conclude(self, ended: Ended, entries: list[Entry]) -> str:
+    async def _conclude(
+        self, ended: Ended, entries: list[Entry], remarks: Sequence[str] = ()
+    ) -> str:
         """Returns the outcome, or how the attempt ended if there will be another."""
         if ended.ending is Ending.CRASHED and self._excused is self._needs:
             ended = attrs.evolve(ended, ending=Ending.INTERRUPTED)
@@ -357,7 +370,8 @@ class Conversation:
                 return ended.ending.name.lower()
             case Settle():
                 self._failures = self._trials_outlasted = 0
-                await self._ledger.settle(entries, verdict, ended=ended)
+                text = "\n\n".join(filter(None, ["\n".join(remarks), verdict.text]))
+                await self._ledger.settle(entries, attrs.evolve(verdict, text=text), ended=ended)
                 self._node.made_progress()
                 if ended.ending is Ending.CRASHED:
                     await self._around.directory.send(Convicted())

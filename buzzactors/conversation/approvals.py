@@ -82,7 +82,7 @@ class Approvals:
             self._asked_at, self.deadline = now(), trio.current_time() + timeout
             self._asked = await self._say(
                 f"🔐 The agent asks permission for:\n{fenced(redact(self._open[0].title))}\n"
-                f"The owner can answer `!approve` or `!deny`. After {span(timeout)} it is denied.",
+                f"{self._chat.policy.approval_hint} After {span(timeout)} it is denied.",
                 asks_approval=True,
             )
 

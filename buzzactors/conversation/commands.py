@@ -2,17 +2,20 @@
 
 from contextlib import suppress
 
-from buzzactors.acp.messages import Choose
+from buzzactors.acp.messages import Choices, Choose
 from buzzactors.actors import ActorDied
 from buzzactors.base.text import one_line
+from buzzactors.conversation import budget
 from buzzactors.conversation.approvals import Approvals
 from buzzactors.conversation.ledger import Ledger
 from buzzactors.conversation.lifecycle import State
 from buzzactors.conversation.surroundings import Surroundings
-from buzzactors.store import inbox
+from buzzactors.conversation.verdicts import Settle
+from buzzactors.store import admission, inbox
 from buzzactors.store.records import Entry
 
-NEED_A_SESSION = ("model",)
+# Commands that choose a setting, with the categories that agents file it under.
+CHOOSERS = {"model": ("model",), "mode": ("agent", "mode")}
 MAX_LISTED = 40
 
 _DOING = {
@@ -25,6 +28,16 @@ _DOING = {
 
 async def carry_out(
     entry: Entry, around: Surroundings, ledger: Ledger, state: State, approvals: Approvals | None
+) -> Settle:
+    command = entry.message.command
+    assert command
+    if command.name in CHOOSERS:
+        return await _choose(around, ledger, command.name, command.argument)
+    return Settle("obeyed", await _words(entry, around, ledger, state, approvals))
+
+
+async def _words(
+    entry: Entry, around: Surroundings, ledger: Ledger, state: State, approvals: Approvals | None
 ) -> str:
     command = entry.message.command
     assert command
@@ -33,7 +46,7 @@ async def carry_out(
             return command.argument
         case "overflow":
             return (
-                f"⚠️ {inbox.MAX_WAITING:,} messages already wait here, which is the limit, "
+                f"⚠️ {admission.MAX_WAITING:,} messages already wait here, which is the limit, "
                 "so this one was not taken. Send it again later."
             )
         case "approve" | "deny":
@@ -45,8 +58,6 @@ async def carry_out(
             return "That shutdown was asked for before I started, so I am staying. Send it again."
         case "shutdown":
             return "Shutting down."
-        case "model":
-            return await _choose_model(around, ledger, command.argument)
         case "status":
             return await _status(around, ledger, state)
     raise ValueError(f"unknown command {command.name}")
@@ -56,23 +67,27 @@ def is_from_before_start(entry: Entry, around: Surroundings) -> bool:
     return entry.received_at < around.started_at or entry.message.sent_at < int(around.started_at)
 
 
-async def _choose_model(around: Surroundings, ledger: Ledger, model: str) -> str:
-    choices = None
+async def _choose(around: Surroundings, ledger: Ledger, what: str, value: str) -> Settle:
+    choices: Choices | None = None
     with suppress(ActorDied):
-        choices = await around.agent.mailbox.ask(Choose(ledger.session.key, "model", model))
+        for category in CHOOSERS[what]:
+            choices = choices or await around.agent.mailbox.ask(
+                Choose(ledger.session.key, category, value)
+            )
     if choices is None:
-        return "The agent offers no choice of model."
-    if model == choices.current:
-        ledger.change(model=model)
-        return f"This conversation now uses `{model}`."
+        return Settle("obeyed", f"The agent offers no choice of {what}.")
+    if value and value == choices.current:
+        ledger.change(**{what: value})
+        return Settle("obeyed", f"This conversation now uses `{value}`.")
     offered = ", ".join(f"`{name}`" for name in choices.offered[:MAX_LISTED])
-    refusal = f"⚠️ The agent did not switch to `{one_line(model, 80)}`. " if model else ""
-    return f"{refusal}The model is `{choices.current}`. Available: {offered}."
+    refusal = f"⚠️ The agent did not switch to `{one_line(value, 80)}`. " if value else ""
+    words = f"{refusal}The {what} is `{choices.current or 'its default'}`. Available: {offered}."
+    return Settle("obeyed", words, choices=choices)
 
 
 async def _status(around: Surroundings, ledger: Ledger, state: State) -> str:
     session = ledger.session
-    waiting = len(await around.store.read(inbox.waiting, session.key))
+    waiting = await around.store.read(inbox.depth, session.key) - 1  # less this command
     lines = [
         f"This conversation is {_DOING[state]}; {waiting} unanswered.",
         f"Session: `{session.session_id or 'none yet'}`, after {session.turns} turns.",
@@ -80,4 +95,4 @@ async def _status(around: Surroundings, ledger: Ledger, state: State) -> str:
         f"Used: {session.input_tokens:,} tokens in, {session.output_tokens:,} out, "
         f"${session.cost:.2f}.",
     ]
-    return "\n".join(filter(None, lines))
+    return "\n".join(filter(None, [*lines, await budget.summary(around)]))

@@ -14,7 +14,7 @@ from buzzactors.conversation.ledger import Ledger
 from buzzactors.conversation.seats import Convicted, Needs, Paused, Seats
 from buzzactors.conversation.surroundings import Surroundings
 from buzzactors.conversation.verdicts import Settle
-from buzzactors.store import inbox
+from buzzactors.store import admission, inbox
 from buzzactors.store.records import Command, InboxChanged, Rescan, chat_of
 
 log = logging.getLogger(__name__)
@@ -144,4 +144,4 @@ class _Actor:
         if asked := await self._around.store.read(inbox.last_asked, late.key):
             say = Command("say", late.text)
             message = attrs.evolve(asked, id=f"{asked.id}+{now()}", text="", command=say)
-            await self._around.store.write(inbox.admit, [message])
+            await self._around.store.write(admission.admit, [message])

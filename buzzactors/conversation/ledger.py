@@ -66,7 +66,18 @@ class Ledger:
         for group in groups.values():
             last = group[-1]
             id, began = f"{last.message.id}:{last.seq}", group[0].received_at
-            reply = Reply(id, last.message, text, ended, self.session, began)
+            reply = Reply(
+                id,
+                last.message,
+                text,
+                ended,
+                self.session,
+                began,
+                covers=tuple(entry.message.id for entry in group),
+                from_agent=how.state == "answered",
+                files=ended.files if ended else (),
+                choices=how.choices,
+            )
             posts = await self._chat.compose(reply) if last.message.place else []
             for is_command in {bool(entry.message.command) for entry in group}:
                 ids = [e.message.id for e in group if bool(e.message.command) == is_command]
@@ -87,14 +98,15 @@ class Ledger:
             f"⚠️ I was away, and have not acted on messages here that are over {span(max_age)} "
             "old. Send again whatever still matters."
         )
-        reply = Reply(f"{self.session.key}:{self.session.stale_notice_at}", stale[-1].message, text)
         ids, reason = [entry.message.id for entry in stale], "older than --max-message-age"
+        id = f"{self.session.key}:{self.session.stale_notice_at}"
+        reply = Reply(id, stale[-1].message, text, covers=tuple(ids[: inbox.MAX_BATCH]))
         outcome = Outcome(ids, "stale", reason, reply.id, await self._chat.compose(reply))
         await self._finish([outcome], "stale", reason)
 
     async def post(self, reply: Reply) -> None:
         """Say something that is not a message's outcome."""
-        posts = await self._chat.compose(reply)
+        posts = await self._chat.compose(reply) if reply.to.place else []
         await self._store.write(outbox.add, self.session.key, reply.id, posts)
 
     async def _finish(self, outcomes: list[Outcome], event: str, reason: str) -> None:

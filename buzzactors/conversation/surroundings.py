@@ -1,5 +1,6 @@
 """The addresses and settings that every conversation is given."""
 
+import os
 from collections.abc import Callable, Mapping
 
 import attrs
@@ -30,3 +31,4 @@ class Surroundings:
     started_at: float
     shut_down: Callable[[], None]
     report: Callable[[TurnReport], None]
+    secret: bytes = attrs.field(factory=lambda: os.urandom(32), repr=False)  # of the chat tools

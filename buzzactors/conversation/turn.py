@@ -1,6 +1,8 @@
 """One attempt at a turn: gathering its context, prompting, and taking in what comes meanwhile."""
 
 from collections.abc import Sequence
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
 import attrs
 import trio
@@ -9,14 +11,16 @@ from buzzactors.acp import messages as acp
 from buzzactors.acp.messages import Ended, Ending, Trace
 from buzzactors.actors import ActorDied
 from buzzactors.base.clock import now
-from buzzactors.base.text import Json
-from buzzactors.chat.interface import Chat, Policy, Question, Said
+from buzzactors.base.text import Json, file_name
+from buzzactors.chat import attachments
+from buzzactors.chat.interface import Chat, Parcel, Policy, Question, Said
+from buzzactors.conversation import workspace
 from buzzactors.conversation.seats import SUSPECT_AT
 from buzzactors.conversation.surroundings import Surroundings, TurnReport
 from buzzactors.conversation.verdicts import MAX_ATTEMPTS
 from buzzactors.store import inbox
 from buzzactors.store.inbox import Queue
-from buzzactors.store.records import Entry, Session
+from buzzactors.store.records import Entry, Message, Session
 
 AGENT_RESTARTED = Ended(Ending.INTERRUPTED, "the agent actor restarted")
 
@@ -39,14 +43,20 @@ def next_batch(queue: Queue, policy: Policy, *, superseded: bool) -> list[Entry]
 
 class Turn:
     def __init__(
-        self, around: Surroundings, chat: Chat, entries: Sequence[Entry], opened: acp.Opened
+        self,
+        around: Surroundings,
+        chat: Chat,
+        entries: Sequence[Entry],
+        opened: acp.Opened,
+        cwd: Path,
     ) -> None:
         self.resumed = sum(bool(entry.attempts) for entry in entries)
         self.entries = [attrs.evolve(entry, attempts=entry.attempts + 1) for entry in entries]
         self.began = now()
         self.interrupted = False
         self.steerable = opened.steerable
-        self._standing = opened.standing
+        self.remarks: list[str] = []  # lines that lead its outcome
+        self._standing, self._takes_images, self._cwd = opened.standing, opened.takes_images, cwd
         self._around = around
         self._chat = chat
         self._key = entries[0].message.key
@@ -74,7 +84,8 @@ class Turn:
         try:
             with self._preparing:
                 context = await self._context(session)
-                question = Question(messages, context, self.resumed, superseded)
+                parcels = await self._unpack(messages)
+                question = Question(messages, context, self.resumed, superseded, parcels=parcels)
                 wording = await self._chat.word(question)
             ended = Ended(Ending.CANCELLED)
             if not self.interrupted:
@@ -84,6 +95,8 @@ class Turn:
                 )
         except ActorDied:
             ended = AGENT_RESTARTED
+        if ended.links:
+            ended = await self._with_linked_files(ended)
         if ended.ending in (Ending.FINISHED, Ending.CANCELLED):
             self._trace(session, "turn_completed")
         else:
@@ -102,6 +115,27 @@ class Turn:
         self.interrupted = True
         self._preparing.cancel()
         await self._around.agent.mailbox.send(acp.CancelTurn(self._key))
+
+    async def _unpack(self, messages: Sequence[Message]) -> dict[str, Parcel]:
+        parcels = {}
+        for message in messages:
+            if message.attachments:
+                parcel = await attachments.unpack(
+                    self._chat, message, self._cwd, self._takes_images
+                )
+                parcels[message.id] = parcel
+                self.remarks += parcel.remarks
+        return parcels
+
+    async def _with_linked_files(self, ended: Ended) -> Ended:
+        files = list(ended.files)
+        for uri in ended.links:
+            path = Path(unquote(urlsplit(uri).path))
+            try:
+                files.append(await workspace.read_file(self._around, self._cwd, path))
+            except ValueError as error:
+                self.remarks.append(f"⚠️ Skipped `{file_name(uri)}`: {error}.")
+        return attrs.evolve(ended, files=tuple(files))
 
     async def steer(self, entries: Sequence[Entry]) -> bool:
         wording = await self._chat.word(Question([e.message for e in entries], steering=True))

@@ -2,7 +2,7 @@
 
 import attrs
 
-from buzzactors.acp.messages import Ended, Ending
+from buzzactors.acp.messages import Choices, Ended, Ending
 from buzzactors.base.clock import backoff
 
 MAX_CRASHES = 4  # of the child, under one message
@@ -45,12 +45,13 @@ class Settle:
     state: str
     text: str
     reason: str = ""
+    choices: Choices | None = None
 
 
 def verdict(ended: Ended, *, crashes: int, failures: int) -> Retry | Settle:
     """The counts include this attempt."""
     match ended.ending:
-        case Ending.FINISHED if ended.text:
+        case Ending.FINISHED if ended.text or ended.files:
             return Settle("answered", ended.text)
         case Ending.CANCELLED:
             return Retry()  # whatever asked for the cancel decides what becomes of the messages

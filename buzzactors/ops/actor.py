@@ -10,6 +10,7 @@ import attrs
 import trio
 
 from buzzactors.actors import Node, Spec
+from buzzactors.base import unix_socket
 from buzzactors.base.errors import Fatal, describe
 from buzzactors.base.http_server import Request, serve_http
 from buzzactors.base.network import Response
@@ -36,9 +37,9 @@ class Ops:
 
     async def _run(self, node: Node) -> None:
         with ExitStack() as sockets:
-            unix = sockets.enter_context(control_socket.listen(self.health.store.directory))
-            commands = trio.SocketListener(
-                sockets.enter_context(trio.socket.from_stdlib_socket(unix))
+            directory = self.health.store.directory
+            commands = sockets.enter_context(
+                unix_socket.listening(directory, control_socket.FILE_NAME)
             )
             web = await self._open_http()
             for listener in web:

@@ -1,12 +1,8 @@
-"""Both ends of the owner-only socket in the state directory.
-
-A socket's path may be only about a hundred bytes, so both reach it from inside the directory.
-"""
+"""The command line's end of the control socket."""
 
 import json
 import os
 import socket
-from contextlib import chdir
 from pathlib import Path
 
 from buzzactors.base.errors import Fatal
@@ -14,20 +10,6 @@ from buzzactors.base.text import Json
 
 FILE_NAME = "control.sock"
 TIMEOUT = 25
-
-
-def listen(directory: Path) -> socket.socket:
-    (directory / FILE_NAME).unlink(missing_ok=True)  # we hold the lock, so it is a dead one's
-    sock = socket.socket(socket.AF_UNIX)
-    try:
-        with chdir(directory):
-            sock.bind(FILE_NAME)
-            os.chmod(FILE_NAME, 0o600)
-        sock.listen()
-    except BaseException:
-        sock.close()
-        raise
-    return sock
 
 
 def call(directory: Path, command: str, argument: str = "") -> Json | None:

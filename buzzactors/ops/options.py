@@ -21,7 +21,9 @@ class ServiceOptions:
     bot: str = setting(
         "", bots.name, "Use the settings, key and state that `init` made for this name."
     )
-    config: Path | None = setting(None, s.path, "A TOML file of settings and [[rules]].")
+    config: str = setting(
+        "", s.text, "A TOML file or URL: settings, [[rules]], or OpenAB's tables."
+    )
     state_dir: Path | None = setting(
         None,
         s.path,

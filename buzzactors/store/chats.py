@@ -1,5 +1,6 @@
 """Who we are on each chat, how far we have read it, and the chat's own notes."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import attrs
@@ -17,18 +18,22 @@ class Position:
 
 def claim(db: Database, chat: str, identity: str, directory: Path) -> None:
     if not is_claimed(db, chat, identity, directory):
-        db.execute("INSERT INTO chats VALUES (?, ?, ?, NULL)", (chat, identity, int(now())))
+        db.execute(
+            "INSERT INTO chats VALUES (?1, ?2, ?3, NULL) "
+            "ON CONFLICT (name) DO UPDATE SET identity = ?2",
+            (chat, identity, int(now())),
+        )
 
 
 def is_claimed(db: Database, chat: str, identity: str, directory: Path) -> bool:
     """Raises if someone else has claimed it."""
     known = db.value("SELECT identity FROM chats WHERE name = ?", chat)
-    if known not in (None, identity):
+    if known and identity and known != identity:
         raise Misconfigured(
             f"--state-dir {directory} belongs to another identity on {chat} ({known}, "
             f"not {identity}); give each bot its own directory"
         )
-    return known is not None
+    return bool(known)
 
 
 def position(db: Database, chat: str) -> Position:
@@ -49,6 +54,10 @@ def note(db: Database, topic: str, name: str) -> str | None:
         "SELECT value FROM notes WHERE topic = ? AND name = ?", topic, name
     )
     return value
+
+
+def notes_on(db: Database, topic: str, names: Sequence[str]) -> dict[str, str]:
+    return {name: value for name in names if (value := note(db, topic, name)) is not None}
 
 
 def set_note(db: Database, topic: str, name: str, value: str | None) -> None:

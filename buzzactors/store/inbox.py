@@ -8,9 +8,8 @@ from buzzactors.base.clock import now
 from buzzactors.base.text import to_json
 from buzzactors.store import records
 from buzzactors.store.database import Database
-from buzzactors.store.records import Command, Entry, Ignored, InboxChanged, Message
+from buzzactors.store.records import Entry, InboxChanged, Message
 
-MAX_WAITING = 10_000  # per conversation
 MAX_BATCH = 50
 
 _ENTRY = "SELECT seq, body, received_at, attempts, crashes FROM inbox"
@@ -24,32 +23,6 @@ class Queue:
     commands: list[Entry]  # the urgent ones
     started: list[Entry]  # an earlier attempt may have reached the agent
     fresh: list[Entry]  # the next ones that can share a turn
-
-
-def admit(db: Database, arrivals: Sequence[Message | Ignored]) -> list[Message | Ignored]:
-    """Record what the gates decided. Returns the arrivals that had not been seen before."""
-    new: list[Message | Ignored] = []
-    depths: dict[str, int] = {}
-    for arrival in arrivals:
-        if db.value("SELECT 1 FROM inbox WHERE id = ?", arrival.id):
-            continue
-        new.append(arrival)
-        if isinstance(arrival, Ignored):
-            row = ("ignored", arrival.reason, False, None)
-        else:
-            key = arrival.key
-            depths[key] = (depths.get(key) or depth(db, key)) + 1
-            if depths[key] > MAX_WAITING and not arrival.command:
-                arrival = attrs.evolve(arrival, text="", command=Command("overflow"))
-            urgent = bool(arrival.command and arrival.command.urgent)
-            row = ("waiting", "", urgent, records.dump(arrival))  # type: ignore[assignment]
-            db.announce(InboxChanged(key))
-        db.execute(
-            "INSERT INTO inbox (id, key, received_at, state, reason, urgent, body) "
-            "VALUES (?, ?, ?, ?, ?, ?, ?)",
-            (arrival.id, arrival.key, now(), *row),
-        )
-    return new
 
 
 def depth(db: Database, key: str) -> int:
@@ -99,6 +72,12 @@ def in_view(db: Database, chat: str, limit: int) -> list[Entry]:
 def still_waiting(db: Database, ids: Iterable[str]) -> set[str]:
     query = f"SELECT id FROM inbox WHERE id {_AMONG} AND +state = 'waiting'"
     return set(db.column(query, to_json(list(ids))))
+
+
+def dropped(db: Database, ids: Sequence[str]) -> dict[str, str]:
+    """With their keys."""
+    query = f"SELECT id, key FROM inbox WHERE id {_AMONG} AND +state = 'dropped'"
+    return dict(db.execute(query, (to_json(ids),)))
 
 
 def is_empty(db: Database) -> bool:

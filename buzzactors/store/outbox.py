@@ -20,6 +20,10 @@ def add(db: Database, key: str, reply: str, payloads: Sequence[Json]) -> None:
     db.announce(OutboxChanged(key))
 
 
+def depth(db: Database, key: str) -> int:
+    return int(db.value("SELECT count(*) FROM outbox WHERE key = ? AND state = 'pending'", key))
+
+
 def pending_keys(db: Database) -> list[str]:
     return db.column(
         "SELECT key FROM outbox WHERE state = 'pending' GROUP BY key ORDER BY min(seq)"
@@ -33,6 +37,16 @@ def next_post(db: Database, key: str) -> Post | None:
         (key,),
     ).fetchone()
     return Post(row[0], key, row[1], json.loads(row[2])) if row else None
+
+
+def receipt_before(db: Database, post: Post) -> str | None:
+    """Of the conversation's last delivered post, if that was recent."""
+    receipt: str | None = db.value(
+        "SELECT receipt FROM outbox WHERE seq BETWEEN ?1 - 20000 AND ?1 AND key = ?2 "
+        "AND state = 'delivered' AND receipt != '' ORDER BY seq DESC LIMIT 1",
+        *(post.seq, post.key),
+    )
+    return receipt
 
 
 def rewrite(db: Database, post: Post) -> None:

@@ -21,6 +21,33 @@ class Command:
 
 
 @attrs.frozen
+class Attachment:
+    name: str
+    mime: str
+    size: int
+    url: str
+    sha256: str = ""
+
+
+@attrs.frozen
+class Following:
+    """It has no mention, and is for us only if its thread has become ours."""
+
+    root: str  # the message that opened the thread, which is also the thread's place
+    involved: bool = False  # the chat already knows that it has
+    shy: bool = True  # and only until another bot speaks there
+
+
+@attrs.frozen
+class Terms:
+    """Conditions that depend on the messages before it, and so are judged as it is stored."""
+
+    max_bot_turns: int
+    following: Following | None = None
+    edited: bool = False  # an edit has added its mention
+
+
+@attrs.frozen
 class Message:
     """A message that the gates admitted."""
 
@@ -31,10 +58,14 @@ class Message:
     sent_at: float
     place: str  # where its outcome appears; equal places can share one; empty for nowhere
     batch: str = ""  # waiting neighbours with the same batch share a turn; empty for none
+    channel: str = ""  # the chat's id for it; of a thread, its parent's
+    in_thread: bool = False
     trusted: bool = False  # the agent's tools may run for it without asking
     from_owner: bool = False
     from_bot: bool = False
     command: Command | None = None
+    attachments: tuple[Attachment, ...] = ()
+    terms: Terms | None = None
     detail: Json = attrs.field(factory=dict, eq=False)  # its chat's own business
 
 
@@ -46,6 +77,22 @@ class Ignored:
     key: str
     reason: str
     addressed: bool = False  # its sender expects an answer, so the operator should hear of it
+    from_bot: bool | None = False  # None for what is nobody's speech, or our own
+
+
+@attrs.frozen
+class Edited:
+    id: str
+    author: str
+    text: str
+
+
+@attrs.frozen
+class Deleted:
+    id: str
+
+
+Arrival = Message | Ignored | Edited | Deleted
 
 
 @attrs.frozen
@@ -74,6 +121,7 @@ class Session:
     heard_seq: int = 0  # the session has been shown the inbox up to here
     stale_notice_at: float = 0  # when its people last heard that messages had come too late
     model: str = ""
+    mode: str = ""
     input_tokens: int = 0
     output_tokens: int = 0
     cost: float = 0.0

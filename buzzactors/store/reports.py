@@ -96,7 +96,7 @@ def why(db: Database, prefix: str) -> Json | None:
     lines = _lines(db, between, story["key"], began, ended + 0.001) if body else []
     posts = db.execute("SELECT state, receipt FROM outbox WHERE reply = ? ORDER BY part", (reply,))
     story["posts"] = [{"state": state, "receipt": receipt} for state, receipt in posts]
-    story["events"] = sorted(starts + lines, key=lambda line: line["at"])
+    story["events"] = sorted(starts + lines if body else [], key=lambda line: line["at"])
     return story | {"summary": _summary(story, restarted=bool(starts) and bool(body))}
 
 

@@ -3,7 +3,7 @@
 import attrs
 
 from buzzactors.base.clock import now
-from buzzactors.store import inbox, records, reports, sessions
+from buzzactors.store import admission, records, reports, sessions
 from buzzactors.store.database import Database
 from buzzactors.store.records import Message, OutboxChanged
 
@@ -33,5 +33,5 @@ def retry(db: Database, prefix: str) -> str:
     if message.command:
         raise CannotRetry("it is a control, not a question")
     db.execute("DELETE FROM inbox WHERE id = ?", (id,))
-    inbox.admit(db, [attrs.evolve(message, sent_at=now())])
+    admission.admit(db, [attrs.evolve(message, sent_at=now())])
     return "It is queued for a new turn."

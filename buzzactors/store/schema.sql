@@ -24,6 +24,7 @@ CREATE TABLE inbox (
     state TEXT NOT NULL,           -- waiting, ignored, or the outcome
     reason TEXT NOT NULL DEFAULT '',
     urgent INTEGER NOT NULL DEFAULT 0,
+    from_bot INTEGER,              -- NULL if neither a person nor another bot spoke
     attempts INTEGER NOT NULL DEFAULT 0,
     crashes INTEGER NOT NULL DEFAULT 0,
     settled_at REAL,

@@ -2,7 +2,7 @@
 
 from buzzactors.base.clock import now
 from buzzactors.base.text import to_json
-from buzzactors.store import records
+from buzzactors.store import records, spending
 from buzzactors.store.database import Database
 from buzzactors.store.records import Session, SessionIdsChanged
 
@@ -17,8 +17,10 @@ def load(db: Database, key: str) -> Session:
 
 
 def save(db: Database, session: Session, event: str, detail: str = "") -> None:
-    if db.value("SELECT session_id FROM sessions WHERE key = ?", session.key) != session.session_id:
+    before = load(db, session.key)
+    if before.session_id != session.session_id:
         db.announce(SessionIdsChanged())
+    spending.add(db, before, session)
     fields = records.converter.unstructure(session)
     facts = to_json({name: value for name, value in fields.items() if name not in _COLUMNS})
     db.execute(

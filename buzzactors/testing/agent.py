@@ -46,7 +46,17 @@ class AgentTurn:
     @property
     def text(self) -> str:
         """What people wrote, without the bridge's headers."""
-        return "\n".join(_CONTENT.findall(self.prompt)) or self.params["prompt"][-1].get("text", "")
+        texts = [block.get("text", "") for block in self.params["prompt"]]
+        theirs = [
+            t
+            for t in texts
+            if t
+            and not t.startswith(
+                ("<sender_context>", "<interrupted>", "<thread_history>", "[File:")
+            )
+        ]
+        on_discord = any(text.startswith("<sender_context>") for text in texts)
+        return "\n".join(theirs if on_discord else _CONTENT.findall(self.prompt) or texts[-1:])
 
     def update(self, kind: str, **fields: object) -> None:
         update = {"sessionUpdate": kind, **fields}

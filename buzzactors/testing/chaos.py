@@ -122,7 +122,7 @@ async def _play(seed: int, folder: Path) -> Story:
             saboteur.repair(everything=True)
             with trio.move_on_after(SETTLE_WITHIN):
                 while not workload.story.is_over(harness):
-                    await trio.sleep(2)
+                    await trio.sleep(3)
                 await trio.sleep(16)  # time for a resend to show as a double
             tasks.cancel_scope.cancel()
         check(workload.story, harness)

@@ -21,10 +21,11 @@ from buzzactors.buzz.keys import Keys
 from buzzactors.service import Service, World
 from buzzactors.store import database
 from buzzactors.testing.agent import ScriptedAgent
+from buzzactors.testing.discord import StandInDiscord
 from buzzactors.testing.launcher import MemoryLauncher
 from buzzactors.testing.network import MemoryNetwork, Server
 from buzzactors.testing.relay import StandInRelay
-from buzzactors.testing.sides import BuzzSide, Side
+from buzzactors.testing.sides import BuzzSide, DiscordSide, Side
 from buzzactors.testing.users import User
 
 T = TypeVar("T")
@@ -56,7 +57,11 @@ class Harness:
         clock.follow_trio_clock(EPOCH)
         self.state_dir = folder / "state"
         self.relay = StandInRelay(RELAY_URL)
-        self.servers: dict[str, Server] = {"relay.invalid": self.relay}
+        self.discord = StandInDiscord("discord.invalid")
+        self.servers: dict[str, Server] = {
+            "relay.invalid": self.relay,
+            "discord.invalid": self.discord,
+        }
         self.network = MemoryNetwork(self.servers)  # the service's; people have their own
         self.disk = MemoryDisk()
         self.agent = ScriptedAgent()
@@ -64,7 +69,8 @@ class Harness:
         self._secrets = count(2)
         self.bot = self.new_user()
         self.owner = self.new_user()
-        self.env: dict[str, str] = {}
+        self.env = {"HOME": str(folder)}
+        self.folder = folder
         self.settings: dict[str, object] = {
             "relay_url": RELAY_URL,
             "private_key": self.bot.keys.nsec,
@@ -72,7 +78,7 @@ class Harness:
             "agent_args": "acp,--session,agent:mo:buzz",
             "state_dir": str(self.state_dir),
         }
-        self.sides: dict[str, Side] = {"buzz": BuzzSide(self)}
+        self.sides: dict[str, Side] = {"buzz": BuzzSide(self), "discord": DiscordSide(self)}
         self.failure: Fatal | None = None  # why the service last ended by itself
         self.crashes: list[str] = []  # of actors; any that are left at the end fail the test
         self._tasks = tasks
@@ -82,6 +88,11 @@ class Harness:
 
     def new_user(self) -> User:
         return User(RELAY_URL, MemoryNetwork(self.servers), Keys(next(self._secrets).to_bytes(32)))
+
+    def use_discord(self, more: str = "") -> None:
+        """Serve Discord too. `more` goes at the end of the config file's `[discord]` table."""
+        (config := self.folder / "config.toml").write_text(self.discord.config() + more)
+        self.settings["config"] = str(config)
 
     @property
     def running(self) -> bool:

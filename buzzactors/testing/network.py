@@ -42,7 +42,8 @@ class MemorySocket:
         self.peer = server.connect(self.deliver)
 
     def deliver(self, text: str | int) -> None:
-        live = isinstance(text, str) and text.startswith('["EVENT"') and "glance" not in text[:20]
+        head = text[:40] if isinstance(text, str) else ""
+        live = ('"EVENT"' in head and "glance" not in head) or '"MESSAGE_' in head
         if isinstance(text, str) and text.startswith('["OK"') and self._network.lose_an_answer():
             return
         if not self.frozen and not (self.deaf and live):

@@ -99,12 +99,17 @@ def _one_failure_stays_one_failure(story: Story, harness: Harness) -> None:
 
 def _one_outcome_for_every_message(story: Story, harness: Harness) -> None:
     for token, asked in story.asked.items():
-        posts = asked.side.posts(asked.sent.place)
-        query = "SELECT id, state FROM inbox WHERE reply = (SELECT reply FROM inbox WHERE id = ?)"
-        sharing = dict(harness.rows(query, asked.sent.id))
-        outcomes = [post.text for post in posts if post.about in sharing]
+        ((state,),) = harness.rows("SELECT state FROM inbox WHERE id = ?", asked.sent.id)
+        outcomes = asked.side.replies(asked.sent)
         assert len(outcomes) == 1, f"{token} has {len(outcomes)} outcomes"
-        assert sum(token in post.text for post in posts) <= 1, f"{token} was answered twice"
-        assert token in outcomes[0] or sharing[asked.sent.id] != "answered", (
-            f"{token} got another's answer"
+        assert token in outcomes[0] or state != "answered", f"{token} got another's answer"
+    for side, place in {(asked.side, asked.sent.place) for asked in story.asked.values()}:
+        posts = side.posts(place)
+        answered = Counter(TOKEN.findall(" ".join(post.text for post in posts)))
+        assert max(answered.values(), default=1) == 1, (
+            f"{answered.most_common(1)} was answered twice"
         )
+        query = "SELECT receipt FROM outbox WHERE key = ? AND state = 'delivered'"
+        intended = {receipt for (receipt,) in harness.rows(query, place.key)}
+        strays = [post.text for post in posts if post.id not in intended]
+        assert not strays, f"{place.key} has a double or a stranded post: {strays}"

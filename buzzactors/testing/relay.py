@@ -41,6 +41,7 @@ class StandInRelay:
         self.rationed: set[str] | None = None  # the keys that the quotas hold for; None for all
         self.delivers_to_groups = True  # older relays do not
         self.store = EventStore(self._broadcast, self._evict)
+        self.blobs: dict[str, bytes] = {}  # by hash
         self.ephemeral: list[Event] = []
         self.calls: Counter[tuple[str, str]] = Counter()  # by key, and frame type or path
         self.peers: list[Peer] = []
@@ -57,6 +58,8 @@ class StandInRelay:
             return _answer(
                 200, {"self": self.store.keys.public, "limitation": {"max_limit": MAX_LIMIT}}
             )
+        if path == "/upload" or path.startswith("/media/"):
+            return self._media(method, path, proof_in(headers), body)
         if (method, path) not in (("POST", "/events"), ("POST", "/query")):
             return Response(404, b"")
         if not (key := self._http_signer(path, headers, body)):
@@ -99,6 +102,26 @@ class StandInRelay:
             gated = _FOR_ITS_SUBJECT_ONLY & set(one.get("kinds", _FOR_ITS_SUBJECT_ONLY))
             if gated and "ids" not in one and one.get("#p") != [key]:
                 raise Refusal("restricted: p-gated events require #p matching your pubkey")
+
+    def _media(self, method: str, path: str, proof: Event | None, body: bytes) -> Response:
+        uploading = method == "PUT"
+        hash = hashlib.sha256(body).hexdigest() if uploading else path.removeprefix("/media/")[:64]
+        if (
+            not proof
+            or not proof.content
+            or (proof.kind, proof.value("t"), proof.value("x"))
+            != (Kind.MEDIA_AUTH, "upload" if uploading else "get", hash)
+        ):
+            return _answer(401, {"error": "authentication failed"})
+        if not uploading:
+            return Response(200, self.blobs[hash]) if hash in self.blobs else Response(404, b"")
+        png = body.startswith(b"\x89PNG")
+        if png and (b"tEXt" in body or b"pHYs" in body):
+            return _answer(422, {"error": "media contains metadata"})
+        self.blobs[hash] = body
+        type, ending = ("image/png", "png") if png else ("application/octet-stream", "bin")
+        url = f"http{self.url.removeprefix('ws')}/media/{hash}.{ending}"
+        return _answer(200, {"url": url, "sha256": hash, "size": len(body), "type": type})
 
     def _http_signer(self, path: str, headers: Mapping[str, str], body: bytes) -> str:
         proof = proof_in(headers)

@@ -1,15 +1,16 @@
 """A person on Buzz. Works against the stand-in relay and a real one alike."""
 
+import base64
 import json
 import uuid
 from collections.abc import Iterable
 from itertools import count
 
+from buzzactors.acp.messages import File
 from buzzactors.base.network import Internet, Network
 from buzzactors.base.text import to_json
-from buzzactors.buzz import events
-from buzzactors.buzz.events import SPEECH_KINDS, Event, Kind, Tag, thread_tags
-from buzzactors.buzz.gates import OUR_TAG
+from buzzactors.buzz import events, media
+from buzzactors.buzz.events import OUR_TAG, SPEECH_KINDS, Event, Kind, Tag, thread_tags
 from buzzactors.buzz.keys import Keys
 from buzzactors.buzz.relay import Relay
 from buzzactors.testing.relay_store import ADD_MEMBER, CREATE_CHANNEL, OPEN_DM, REMOVE_MEMBER
@@ -70,6 +71,10 @@ class User:
         return await self.publish(
             kind, [["h", channel], *thread, *[["p", to]] * bool(to), *tags], text, at
         )
+
+    async def attach(self, name: str, data: bytes) -> Tag:
+        """Uploads a file, and returns the tag that attaches it to a message."""
+        return (await media.upload(self.relay, File(name, "", base64.b64encode(data).decode())))[1]
 
     async def messages(self, channel: str) -> list[Event]:
         """In the order that a client shows them."""

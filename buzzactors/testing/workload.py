@@ -25,6 +25,7 @@ class Workload:
         harness.disk.delay = rng.choice((0, 0, 0.005))
         harness.agent.greeting["_meta"] = {"steering": {"supported": rng.random() < 0.5}}
         harness.agent.handlers["_session/steering"] = self._steer
+        harness.use_discord(rng.choice(("", 'message_processing_mode = "per-thread"')))
         for _ in range(rng.randint(3, 6)):
             side = rng.choice(list(harness.sides.values()))
             self._places.append((side, await side.place()))
@@ -32,6 +33,9 @@ class Workload:
             max_sessions=rng.choice((2, 3, 32)),
             session_ttl=rng.choice((1, 10, 3600)),
             agents=rng.choice((1, 1, 2)),
+            follow_threads=True,
+            daily_token_budget=10**6,
+            relay_observer=rng.random() < 0.1,
             multiple_event_handling=rng.choice(("steer", "queue", "interrupt")),
         )
 
@@ -48,15 +52,23 @@ class Workload:
             if rng.random() < 0.06:
                 story.resets[place] += 1
                 await side.reset(place)
-            mood = "POISON" if number == poison else rng.choice(("",) * 12 + ("ERROR",))
-            text = f"<m{number}> {mood} pause={rng.choice((0, 0, 0.2, 2))}"
-            story.add(side, await side.send(place, text), text)
+            mood = "POISON" if number == poison else rng.choice(("",) * 12 + ("ERROR", "FILE"))
+            text = f"<m{number}> {mood} pause={rng.choice((0, 0, 0, 0.2, 2, 4))}"
+            files = {"notes.txt": b"a note"} if rng.random() < 0.1 else None
+            story.add(side, await side.send(place, text, files=files), text)
         await trio.sleep(3)
 
     async def _script(self, turn: AgentTurn) -> None:
         if "STUCK" in turn.text:
             turn.update("tool_call", toolCallId="1", title="a long build")
             await trio.sleep_forever()
+        turn.update("plan", entries=[{"content": "answer", "status": "in_progress"}])
+        turn.usage = {"inputTokens": 10, "outputTokens": 1}
+        if "FILE" in turn.text:
+            turn.update(
+                "agent_message_chunk",
+                content={"type": "resource", "resource": {"uri": "r.txt", "text": turn.text}},
+            )
         for token in TOKEN.findall(turn.text):
             turn.say(token)
         await trio.sleep(max(map(float, re.findall(r"pause=([\d.]+)", turn.text)), default=0))

@@ -141,7 +141,13 @@ async def opencode(home, model_url, env):
         "share": "disabled",
         "permission": {"bash": "ask"},
         "provider": {
-            "stub": {"npm": "@ai-sdk/openai-compatible", "models": {"stub": {}}, "options": options}
+            "stub": {
+                "npm": "@ai-sdk/openai-compatible",
+                "models": {
+                    "stub": {"modalities": {"input": ["text", "image"], "output": ["text"]}}
+                },
+                "options": options,
+            }
         },
     }
     env |= {"npm_config_offline": "true", "OPENCODE_CONFIG_CONTENT": json.dumps(config)}

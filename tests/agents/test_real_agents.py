@@ -13,7 +13,7 @@ from buzzactors.testing.live import LiveService
 from buzzactors.testing.users import User
 from tests.agents.model_stub import ModelStub
 from tests.agents.setups import SETUPS
-from tests.helpers import eventually, live_answer
+from tests.helpers import eventually, live_answer, picture
 
 pytestmark = pytest.mark.agents
 PATIENCE = 120
@@ -121,8 +121,27 @@ async def test_turns_overlap_and_a_cancel_or_kill_9_in_mid_turn_keeps_the_sessio
     assert len(await bench.owner.messages(quick)) == 4
 
 
-async def test_permissions_and_a_model_error(bench, relay_url, tmp_path):
-    guest, channel = User(relay_url), await bench.channel()
+async def test_an_image_chat_tools_permissions_and_a_model_error(bench, relay_url, tmp_path):
+    guest, channel, other = User(relay_url), await bench.channel(), await bench.channel()
+    await bench.ask(other, "look", tags=[await bench.owner.attach("dot.png", picture(64))])
+    assert any(
+        "data:image/" in (text := json.dumps(r["body"])) or '"media_type": "image/' in text
+        for r in bench.model.requests
+    )
+
+    await bench.ask(channel, "so that both sessions are open")
+    asked = await bench.say(other, "POST-hello")
+    with trio.fail_after(PATIENCE):
+        while not any("seen:" in reply.content for reply in await guest.replies_to(asked)):
+            await trio.sleep(0.1)
+    posted = [
+        e.value("h")
+        for room in (channel, other)
+        for e in await guest.messages(room)
+        if e.content == "posted hello"
+    ]
+    assert posted == [other] * (bench.name in ("claude", "codex"))
+
     await bench.ask(channel, "RUN-owner")
     for word in ("approve", "deny"):
         root = await guest.say(channel, "a topic")

@@ -1,0 +1,51 @@
+"""Gathers what a session is opened with, from the chat, the config file and the store."""
+
+import attrs
+
+from buzzactors.acp.messages import Ended, Ending, Open, Opened, Usage
+from buzzactors.actors import ActorDied, Mailbox
+from buzzactors.conversation import chat_tools, workspace
+from buzzactors.conversation.options import ChannelOptions
+from buzzactors.conversation.surroundings import Surroundings
+from buzzactors.conversation.turn import AGENT_RESTARTED
+from buzzactors.store.records import Message, Session, chat_of
+
+
+async def open_session(
+    around: Surroundings, session: Session, message: Message, child: int, caller: Mailbox
+) -> Opened | Ended:
+    chat, options = around.chats[chat_of(session.key)], around.options
+    try:
+        cwd = await workspace.prepare(around, message)
+    except workspace.GitFailed as error:
+        return Ended(Ending.FAILED, f"its worktree could not be made: {error}")
+    briefing, own = (
+        await chat.brief(message),
+        options.by_channel.get(message.channel, ChannelOptions()),
+    )
+    has_tools = chat.policy.attended and not options.no_chat_tools
+    briefing = attrs.evolve(
+        briefing,
+        standing=briefing.standing
+        + (f"[Channel Instructions]\n{own.system_prompt}",) * bool(own.system_prompt),
+        mcp_servers=briefing.mcp_servers + options.mcp_servers,
+        private_mcp_servers=(chat_tools.server_for(around, session.key),) * has_tools,
+        cwd=cwd,
+        model=session.model or briefing.model or own.model,
+        mode=session.mode,
+    )
+    spent = Usage(session.input_tokens, session.output_tokens, cost=session.cost)
+    request = Open(
+        session.key,
+        child,
+        caller,
+        briefing,
+        session.session_id,
+        session.wipe,
+        session.cut_off,
+        spent,
+    )
+    try:
+        return await around.agent.mailbox.ask(request)
+    except ActorDied:
+        return AGENT_RESTARTED

@@ -1,0 +1,129 @@
+"""Where a conversation's agent works: a shared folder, or a git worktree for each thread."""
+
+import base64
+import hashlib
+import logging
+import mimetypes
+import os
+import subprocess
+import threading
+from pathlib import Path
+
+import trio
+
+from buzzactors.acp.messages import File
+from buzzactors.acp.transcript import MAX_FILE_BYTES
+from buzzactors.base import secrets
+from buzzactors.base.text import file_name, one_line
+from buzzactors.chat.attachments import OUR_FOLDER, own_folder
+from buzzactors.conversation.surroundings import Surroundings
+from buzzactors.store import inbox
+from buzzactors.store.records import Message
+
+log = logging.getLogger(__name__)
+
+GIT_TIMEOUT = 120
+_one_at_a_time = threading.Lock()  # git's commands on one repository trip over each other
+
+
+class GitFailed(Exception):
+    pass
+
+
+def directory(around: Surroundings, message: Message) -> Path:
+    """It follows from the key, so every resume gets the same."""
+    base = _base(around, message)
+    if around.options.workspace == "worktree" and message.in_thread:
+        return (
+            base / OUR_FOLDER / "worktrees" / hashlib.sha256(message.key.encode()).hexdigest()[:12]
+        )
+    return base
+
+
+async def prepare(around: Surroundings, message: Message) -> Path:
+    base, tree = _base(around, message), directory(around, message)
+    if tree != base and not (tree / ".git").exists():
+        branch = f"buzzactors/{tree.name}"
+        known = await _git(base, "branch", "--list", branch)
+        own_folder(base)
+        # --force, since git may still list a worktree whose folder someone deleted.
+        await _git(
+            base, "worktree", "add", "--force", str(tree), *([branch] if known else ["-b", branch])
+        )
+    return tree
+
+
+async def tidy(around: Surroundings, key: str) -> None:
+    """Remove a thread's worktree if nothing in it exists only there."""
+    if around.options.workspace != "worktree" or not (
+        message := await around.store.read(inbox.last_asked, key)
+    ):
+        return
+    base, tree = _base(around, message), directory(around, message)
+    try:
+        if tree != base and (tree / ".git").exists():
+            changes = await _git(
+                tree, "status", "--porcelain", "--ignored", "--untracked-files=normal"
+            )
+            unmerged = await _git(
+                base, "rev-list", "-1", await _git(tree, "rev-parse", "HEAD"), "^HEAD"
+            )
+            if not changes and not unmerged:
+                await _git(base, "worktree", "remove", str(tree))
+                await _git(base, "branch", "-d", f"buzzactors/{tree.name}")
+    except GitFailed as error:
+        log.warning("cannot tidy %s: %s", tree, error)
+
+
+async def read_file(around: Surroundings, cwd: Path, path: Path) -> File:
+    """A file that the agent wants posted. Raises ValueError with the reason why it may not be."""
+
+    def read() -> File:
+        real = (cwd / path).resolve()
+        if not real.is_relative_to(cwd.resolve()) or real.is_relative_to(
+            around.store.directory.resolve()
+        ):
+            raise ValueError("it is outside the workspace")
+        if not real.is_file():
+            raise ValueError("there is no such file")
+        with real.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+        if not 0 < len(data) <= MAX_FILE_BYTES:
+            raise ValueError(f"it is empty, or over {MAX_FILE_BYTES >> 20} MiB")
+        if secrets.appears_in(data.decode("latin-1")):
+            raise ValueError("it holds the bot's key")
+        mime = mimetypes.guess_type(real)[0] or "application/octet-stream"
+        return File(file_name(real.name), mime, base64.b64encode(data).decode())
+
+    try:
+        return await around.store.disk(read)
+    except (OSError, RuntimeError) as error:
+        raise ValueError(f"it cannot be read ({type(error).__name__})") from None
+
+
+def _base(around: Surroundings, message: Message) -> Path:
+    own = around.options.by_channel.get(message.channel)
+    return (own and own.cwd) or around.agent.cwd
+
+
+async def _git(folder: Path, *args: str) -> str:
+    def run() -> str:
+        # The agent can write the repository's hooks and filters, so they get none of our secrets.
+        command = ["git", "-C", str(folder), *args]
+        try:
+            with _one_at_a_time:
+                done = subprocess.run(
+                    command,
+                    capture_output=True,
+                    text=True,
+                    errors="replace",
+                    timeout=GIT_TIMEOUT,
+                    env=secrets.withheld_from(os.environ),
+                )
+        except (OSError, subprocess.TimeoutExpired) as error:
+            raise GitFailed(str(error)) from None
+        if done.returncode:
+            raise GitFailed(one_line(done.stderr, 300))
+        return done.stdout.strip()
+
+    return await trio.to_thread.run_sync(run, abandon_on_cancel=True)

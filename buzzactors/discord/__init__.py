@@ -1,0 +1,1 @@
+"""Discord, with OpenAB's behaviour and config file."""

@@ -1,0 +1,133 @@
+"""Discord as the core sees it: this file only joins the folder's parts."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+
+from buzzactors.acp.messages import Briefing
+from buzzactors.actors import Spec
+from buzzactors.base.network import Network
+from buzzactors.base.text import Json
+from buzzactors.chat.intake import Etiquette
+from buzzactors.chat.interface import (
+    Chat,
+    Delivery,
+    Parcel,
+    Policy,
+    Question,
+    Rejected,
+    Reply,
+    Said,
+    Unavailable,
+    Wording,
+)
+from buzzactors.chat.signals import signals_actor
+from buzzactors.discord import media, model, prompt, rendering
+from buzzactors.discord.cron import Scheduler
+from buzzactors.discord.drafts import Drafts
+from buzzactors.discord.listener import Listener
+from buzzactors.discord.model import Origin, Posting
+from buzzactors.discord.options import DiscordOptions
+from buzzactors.discord.posting import Poster
+from buzzactors.discord.rest import Rest
+from buzzactors.discord.signals import DiscordSignals, Hints
+from buzzactors.discord.writer import Writer
+from buzzactors.store.actor import Store
+from buzzactors.store.records import Attachment, Message, Post
+
+BYTES_PER_TOKEN = 4
+
+
+class Discord(Chat):
+    name = "discord"
+    identity = ""  # known once the listener has logged in
+
+    def __init__(
+        self, options: DiscordOptions, etiquette: Etiquette, store: Store, network: Network
+    ) -> None:
+        super().__init__()
+        access = options.access
+        self.policy = Policy(
+            max_batch=access.max_buffered_messages,
+            max_batch_characters=access.max_batch_tokens * BYTES_PER_TOKEN,
+            can_approve=bool(access.owners),
+            approval_hint="An owner can press a button.",
+            image_side=1200,
+        )
+        self._options, self._store = options, store
+        self._rest = rest = Rest(access.api_url, access.bot_token, network)
+        self._hints, writer = Hints(options.reactions), Writer(rest)
+        drafts = Drafts(writer, store)
+        self._poster = Poster(options, writer, drafts, store, self._hints.finished)
+        self._signals = partial(DiscordSignals, writer, drafts, store, self._hints)
+        self._listener = Listener(
+            options, etiquette, rest, store, self._hints.react, self._hints.saw_bot_in
+        )
+
+    def links(self) -> list[Spec]:
+        return [signals_actor(self, self._store, self._signals)]
+
+    def listeners(self) -> list[Spec]:
+        scheduled = bool(self._options.jobs or self._options.user_jobs)
+        return [
+            self._listener.spec(),
+            *[Scheduler(self._options, self._rest, self._store).spec()] * scheduled,
+        ]
+
+    async def brief(self, message: Message) -> Briefing:
+        return Briefing(strangers=self._options.access.admits_strangers)
+
+    async def recall(
+        self, message: Message, ids: Sequence[str] | None, *, lost: bool
+    ) -> list[Said]:
+        """OpenAB shows the agent no history, so we do only in place of a session that is gone."""
+        thread, postings = Origin.of(message).thread, []
+        if not lost:
+            return []
+        with suppress(Unavailable, Rejected):
+            me = await self._rest.me()
+            postings = model.parse_all(
+                await self._rest.call("GET", "/channels/{}/messages?limit=100", thread), Posting
+            )
+            if message.in_thread and len(postings) < 100:  # its first message is in the parent
+                first = await self._rest.call(
+                    "GET", "/channels/{}/messages/{}", message.channel, thread
+                )
+                postings += model.parse_all([first], Posting)
+        said, asked = [], thread
+        for posting in sorted(postings, key=lambda posting: int(posting.id)):
+            ours = posting.author.id == me
+            asked = asked if ours else posting.id
+            if posting.type in model.SPOKEN and posting.content not in ("", rendering.PLACEHOLDER):
+                said.append(
+                    Said(
+                        posting.id,
+                        posting.author.username,
+                        posting.content,
+                        model.time_of(posting.id),
+                        asked * ours,
+                    )
+                )
+        return said
+
+    async def fetch(self, message: Message, attachment: Attachment) -> bytes:
+        if attachment.mime.startswith("audio/") and not self._options.stt.enabled:
+            self._hints.react(Origin.of(message).channel, message.id, "🎤")
+        return await media.download(self._rest, Origin.of(message), attachment)
+
+    async def hear(self, attachment: Attachment, audio: bytes) -> Parcel | None:
+        stt = self._options.stt
+        return (
+            await media.transcribe(stt, self._rest.network, attachment, audio)
+            if stt.enabled
+            else None
+        )
+
+    async def word(self, question: Question) -> Wording:
+        return prompt.word(question)
+
+    async def compose(self, reply: Reply) -> list[Json]:
+        return self._poster.compose(reply)
+
+    async def deliver(self, post: Post) -> Delivery:
+        return await self._poster.deliver(post)

@@ -1,0 +1,171 @@
+"""Replies as Discord messages, and getting each one there exactly once."""
+
+import base64
+from collections.abc import Callable
+from contextlib import suppress
+
+import attrs
+
+from buzzactors.acp.messages import File
+from buzzactors.base.clock import now
+from buzzactors.base.text import Json
+from buzzactors.chat.interface import Delivered, Delivery, Rejected, Reply, Rewritten
+from buzzactors.discord import interactions, model, rendering
+from buzzactors.discord.drafts import Drafts
+from buzzactors.discord.model import Origin
+from buzzactors.discord.options import DiscordOptions
+from buzzactors.discord.rest import UNKNOWN_MESSAGE, mentions_allowed
+from buzzactors.discord.writer import Writer, nonce
+from buzzactors.store import outbox
+from buzzactors.store.actor import Store
+from buzzactors.store.records import Post, converter
+
+NONCE_TRUSTED_FOR = 60
+MAX_UPLOAD = 10 * 2**20
+
+
+@attrs.frozen
+class Letter:
+    """One post in the outbox."""
+
+    origin: Origin
+    body: Json
+    file: File | None = None
+    reaction: str = ""
+    covers: tuple[str, ...] = ()  # the messages whose drafts it has yet to take over
+    drafts: dict[str, str] = attrs.field(
+        factory=dict
+    )  # it replaces the first, and deletes the rest
+    mood: str = ""  # done or error, for the reaction that ends its turn
+
+    def to_json(self) -> Json:
+        return dict(converter.unstructure(self))
+
+
+@attrs.frozen
+class Poster:
+    options: DiscordOptions
+    writer: Writer
+    drafts: Drafts
+    store: Store
+    finished: Callable[[Origin, str], None]
+
+    def compose(self, reply: Reply) -> list[Json]:
+        options, origin = self.options, attrs.evolve(Origin.of(reply.to), sender={})
+        if reply.reaction:
+            return [Letter(origin, {}, reaction=reply.reaction).to_json()]
+        text = reply.text
+        files = [file for file in reply.files if len(file.base64) * 3 // 4 <= MAX_UPLOAD]
+        text += "".join(
+            f"\n⚠️ Skipped `{f.name}`: it is over {MAX_UPLOAD >> 20} MiB."
+            for f in reply.files
+            if f not in files
+        )
+        owners = options.access.owners * reply.asks_approval
+        text = " ".join([*(f"<@{owner}>" for owner in owners[:10]), text])
+        tools = reply.ended.tools if reply.ended else ()
+        parts = rendering.final(text, tools, options.reactions.tool_display, options.tables)
+        allowed = mentions_allowed(users=reply.from_agent, only=owners)
+        if origin.interaction:
+            what = reply.to.command.name if reply.to.command else ""
+            menu = interactions.menu(what, reply.choices, origin.page) if reply.choices else []
+            return [Letter(origin, {"content": parts[0], "components": menu, **allowed}).to_json()]
+        contents = [*((part, None) for part in parts), *(("", file) for file in files)]
+        letters = [
+            Letter(origin, {"content": part, **nonce(f"{reply.id}/{number}"), **allowed}, file)
+            for number, (part, file) in enumerate(contents)
+        ]
+        if reply.asks_approval:
+            letters[-1].body["components"] = interactions.approval_buttons(reply.id)
+        letters[0] = attrs.evolve(letters[0], covers=reply.covers)
+        if reply.ended:
+            letters[-1] = attrs.evolve(letters[-1], mood="done" if reply.from_agent else "error")
+        return [letter.to_json() for letter in letters]
+
+    async def deliver(self, post: Post) -> Delivery:
+        letter, rest = converter.structure(post.payload, Letter), self.writer.rest
+        origin = letter.origin
+        if origin.interaction:
+            await rest.call(
+                "PATCH", "/webhooks/{}/messages/@original", origin.interaction, body=letter.body
+            )
+            return Delivered("")
+        if letter.reaction:
+            await self.writer.react("PUT", origin.channel, origin.message, letter.reaction)
+            return Delivered("")
+        if letter.covers and (drafts := await self.drafts.take_over(letter.covers, origin.thread)):
+            return Rewritten(
+                attrs.evolve(letter, covers=(), drafts=drafts).to_json(),
+                "it takes the place of a draft",
+            )
+        if not (receipt := await self._replace_drafts(letter)):
+            try:
+                await self.writer.open_thread(origin)
+            except Rejected as refusal:
+                if not await self.writer.exists(origin.thread):
+                    beside = attrs.evolve(origin, thread=origin.channel, thread_name="")
+                    reference = {"message_id": origin.message, "fail_if_not_exists": False}
+                    body = letter.body | {"message_reference": reference}
+                    return Rewritten(
+                        attrs.evolve(letter, origin=beside, body=body).to_json(),
+                        f"no thread: {refusal}",
+                    )
+            receipt = await self._already_there(post, letter) or await self._post(letter)
+        if letter.mood:
+            self.finished(origin, letter.mood)
+        return Delivered(receipt)
+
+    async def _replace_drafts(self, letter: Letter) -> str | None:
+        """An edit is safe to repeat. It pings nobody, so an answer that mentions is posted anew."""
+        thread, receipt = letter.origin.thread, None
+        for id, draft in letter.drafts.items():
+            with suppress(Rejected):
+                if receipt or letter.file or "<@" in letter.body["content"]:
+                    await self.writer.change("DELETE", thread, "/messages/{}", draft)
+                else:
+                    body = {name: letter.body[name] for name in ("content", "allowed_mentions")}
+                    await self.writer.change("PATCH", thread, "/messages/{}", draft, body=body)
+                    receipt = draft
+            await self.drafts.forget(id)
+        return receipt
+
+    async def _already_there(self, post: Post, letter: Letter) -> str | None:
+        """Posts go in order, so a copy can only be after the last one that was delivered."""
+        if now() - post.created_at < NONCE_TRUSTED_FOR:
+            return None
+        previous = await self.store.read(outbox.receipt_before, post)
+        after = max(
+            int(previous or 0), int(letter.origin.message or 0), model.id_at(post.created_at - 300)
+        )
+        with suppress(Rejected):
+            name = letter.file.name if letter.file else ""
+            return await self.writer.find_own(
+                letter.origin.thread, after, letter.body["content"], name
+            )
+        return None
+
+    async def _post(self, letter: Letter) -> str:
+        body, upload = letter.body, None
+        if file := letter.file:
+            try:
+                upload = (file.name, file.mime, base64.b64decode(file.base64))
+                body = body | {"attachments": [{"id": "0", "filename": file.name}]}
+            except ValueError:
+                body = body | {"content": f"⚠️ Skipped `{file.name}`: it is malformed."}
+        try:
+            return str(
+                (
+                    await self.writer.change(
+                        "POST", letter.origin.thread, "/messages", body=body, file=upload
+                    )
+                )["id"]
+            )
+        except Rejected as refusal:
+            if refusal.code == UNKNOWN_MESSAGE:  # it was posted, and someone has deleted it
+                return ""
+            if not (file and upload):
+                raise
+            words = f"⚠️ Discord would not take `{file.name}`: {refusal}"
+            return await self._post(
+                attrs.evolve(letter, file=None, body=letter.body | {"content": words})
+            )

@@ -1,0 +1,38 @@
+"""The words of a turn, in OpenAB's blocks."""
+
+import json
+import re
+
+from buzzactors.acp.messages import text_block
+from buzzactors.base.text import Json
+from buzzactors.chat.interface import Parcel, Question, Wording
+from buzzactors.chat.wording import continuation_note
+from buzzactors.discord.model import Origin
+
+CONTEXT_LIMIT = 12
+_OUR_TAGS = re.compile(r"<(?=\s*/?\s*(?:sender_context|thread_history|interrupted))", re.IGNORECASE)
+
+
+def word(question: Question) -> Wording:
+    blocks = []
+    if question.context:
+        said = [one.to_json() for one in question.context[-CONTEXT_LIMIT:]]
+        blocks.append(_tagged("thread_history", _json(said)))
+    if note := continuation_note(question):
+        blocks.append(_tagged("interrupted", note))
+    for message in question.messages:
+        parcel = question.parcels.get(message.id, Parcel())
+        theirs = (*parcel.before, *[text_block(message.text)] * bool(message.text), *parcel.after)
+        blocks.append(_tagged("sender_context", _json(Origin.of(message).sender)))
+        blocks += [
+            b | {"text": _OUR_TAGS.sub("&lt;", b["text"])} if "text" in b else b for b in theirs
+        ]
+    return Wording(tuple(blocks))
+
+
+def _tagged(tag: str, text: str) -> Json:
+    return text_block(f"<{tag}>\n{text}\n</{tag}>")
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).replace("<", "\\u003c")

@@ -1,0 +1,122 @@
+"""An answer as Discord can show it: tool lines, tables, and 2,000 characters at a time."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from itertools import zip_longest
+
+from buzzactors.acp.messages import Tool
+from buzzactors.base.secrets import redact
+from buzzactors.chat.signals import Activity, tool_line
+from buzzactors.chat.split import split
+
+LIMIT = 2000  # UTF-16 units, which is the safe reading of Discord's "characters"
+ENCODING = "utf-16-le"
+PLACEHOLDER = "…"
+MAX_TOOL_LINES = 20
+
+_FENCE = re.compile(r"\s*(`{3,}|~{3,})")
+_RULE = re.compile(r"\|?(\s*:?-+:?\s*\|)*\s*:?-+:?\s*\|?")
+_MARKUP = re.compile(
+    r"\*\*([^*]+)\*\*|\*([^*\s][^*]*)\*|~~([^~]+)~~|`([^`]+)`|\[([^\[\]]+)\]\([^()]*\)"
+)
+
+
+def final(text: str, tools: Sequence[Tool], tool_display: str, tables: str) -> list[str]:
+    lines = _tool_lines(tools, tool_display, most=MAX_TOOL_LINES)
+    whole = "\n\n".join(filter(None, ["\n".join(lines), with_tables(text, tables)]))
+    return split(whole, 2 * LIMIT, ENCODING) if whole else []
+
+
+def draft(activity: Activity, tool_display: str) -> str:
+    head = "\n".join(
+        [*activity.outline, *_tool_lines(activity.progress.tools, tool_display, most=3)]
+    )
+    head = _tail(head, LIMIT // 2)
+    text = _tail(redact(activity.progress.text), LIMIT - 100 - len(head.encode(ENCODING)) // 2)
+    return "\n\n".join(filter(None, [head, text])).strip() or PLACEHOLDER
+
+
+def _tail(text: str, units: int) -> str:
+    data = text.encode(ENCODING)
+    return text if len(data) <= 2 * units else "…" + data[-2 * units :].decode(ENCODING, "ignore")
+
+
+def _tool_lines(tools: Sequence[Tool], display: str, *, most: int) -> list[str]:
+    if not tools or display == "none":
+        return []
+    running, finished = [t for t in tools if t.running], [t for t in tools if not t.running]
+    failed = sum(tool.status == "failed" for tool in finished)
+    counts = [f"{mark} {n}" for mark, n in (("✅", len(finished) - failed), ("❌", failed)) if n]
+    if display == "compact":
+        return [" · ".join([*counts, *[f"🔧 {len(running)}"] * bool(running)]) + " tool(s)"]
+    done = (
+        [" · ".join(counts) + " tool(s) completed"]
+        if len(finished) > most
+        else map(tool_line, finished)
+    )
+    return [*done, *map(tool_line, running[-most:])]
+
+
+def with_tables(text: str, style: str) -> str:
+    """Discord has no tables. Code is left alone."""
+    if style == "off" or "|" not in text:
+        return text
+    lines, result, fence, at = text.split("\n"), [], "", 0
+    while at < len(lines):
+        end, rule = at + 1, lines[at + 1].strip() if at + 1 < len(lines) else ""
+        if found := _FENCE.match(lines[at]):
+            fence = "" if fence and found[1].startswith(fence) else fence or found[1]
+        elif not fence and "|" in lines[at] and "|" in rule and _RULE.fullmatch(rule):
+            end = next((n for n in range(at + 2, len(lines)) if "|" not in lines[n]), len(lines))
+            rows = [_cells(line) for line in (lines[at], *lines[at + 2 : end])]
+            result.append(_as_code(rows) if style == "code" else _as_bullets(rows))
+            at = end
+            continue
+        result.append(lines[at])
+        at = end
+    return "\n".join(result)
+
+
+def _cells(line: str) -> list[str]:
+    inner = re.sub(r"^\||(?<!\\)\|$", "", line.strip())
+    return [cell.strip().replace("\\|", "|") for cell in re.split(r"(?<!\\)\|", inner)]
+
+
+def _as_code(rows: list[list[str]]) -> str:
+    plain = [
+        [_MARKUP.sub(lambda m: m[m.lastindex or 0], cell).replace("```", "'''") for cell in row]
+        for row in rows
+    ]
+    widths = [min(80, max(3, *map(_width, column))) for column in zip_longest(*plain, fillvalue="")]
+    plain.insert(1, ["-" * width for width in widths])
+    lines = [
+        "| "
+        + " | ".join(
+            cell + " " * (w - _width(cell))
+            for cell, w in zip(row + [""] * len(rows[0]), widths, strict=False)
+        )
+        + " |"
+        for row in plain
+    ]
+    return "\n".join(["```", *lines, "```"])
+
+
+def _as_bullets(rows: list[list[str]]) -> str:
+    return "\n\n".join(
+        "\n".join(
+            f"• {header}: {cell}"
+            for header, cell in zip_longest(rows[0], row, fillvalue="")
+            if cell
+        )
+        for row in rows[1:] or [[""]]
+    ) or " | ".join(rows[0])
+
+
+def _width(text: str) -> int:
+    return sum(
+        0
+        if unicodedata.category(c) in ("Mn", "Me", "Cf")
+        else 1 + (unicodedata.east_asian_width(c) in "WF")
+        for c in text
+    )

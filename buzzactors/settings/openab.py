@@ -1,0 +1,107 @@
+"""The tables of OpenAB's config file, as our settings."""
+
+import logging
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+
+import attrs
+
+from buzzactors.base import secrets
+from buzzactors.base import setting as s
+from buzzactors.base.errors import Misconfigured
+from buzzactors.base.setting import setting
+from buzzactors.discord import options as d
+from buzzactors.settings.config_file import ConfigFile
+
+log = logging.getLogger(__name__)
+
+TABLES = ("discord", "agent", "pool", "reactions", "stt", "markdown", "cron")
+UNSUPPORTED = ("slack", "gateway")
+
+
+@attrs.frozen
+class AgentTable:
+    command: str = setting("", s.text, "As --agent-command.")
+    args: tuple[str, ...] = setting((), s.Listing(s.verbatim), "As --agent-args.")
+    working_dir: Path = setting(Path("/tmp"), s.directory, "The agent's working directory.")
+    env: Mapping[str, str] = setting({}, s.texts, "Variables for the agent.")
+    inherit_env: tuple[str, ...] = setting(
+        (), s.Listing(s.text), "Variables of ours that it gets too."
+    )
+
+    def environment(self, ours: Mapping[str, str]) -> dict[str, str]:
+        inherited = ("HOME", "PATH", "USER", *self.inherit_env)
+        return {name: ours[name] for name in inherited if name in ours} | dict(self.env)
+
+
+@attrs.frozen
+class PoolTable:
+    max_sessions: int = setting(10, s.whole(1), "As --max-sessions.")
+    session_ttl_hours: float = setting(4.0, s.positive, "As --session-ttl.")
+
+
+def implied_settings(file: ConfigFile) -> dict[str, tuple[str, object]]:
+    """What `[agent]` and `[pool]` say of settings that also have a flag."""
+    implied: dict[str, tuple[str, object]] = {}
+    if "agent" in file:
+        agent, where = file.table(AgentTable, "agent"), f"{file.where(('agent',))}: command"
+        implied |= {
+            "agent_command": (where, agent.command),
+            "agent_args": (where, list(agent.args)),
+        }
+    if "agent" in file or "pool" in file:
+        pool = file.table(PoolTable, "pool")
+        implied |= {
+            "max_sessions": ("", pool.max_sessions),
+            "session_ttl": ("", pool.session_ttl_hours * 3600),
+        }
+    return implied
+
+
+def discord_options(file: ConfigFile, env: Mapping[str, str]) -> d.DiscordOptions | None:
+    if "discord" not in file:
+        for name in ("reactions", "stt", "markdown", "cron"):
+            if name in file:
+                log.warning("[%s] has no effect without [discord]", name)
+        return None
+    home = Path(env.get("HOME") or "/tmp", ".openab")
+    emojis, timing = (
+        file.table(d.Emojis, "reactions", "emojis"),
+        file.table(d.Timing, "reactions", "timing"),
+    )
+    stt = file.table(d.Speech, "stt")
+    if not stt.api_key and stt.base_url.split("/")[2].endswith("groq.com"):
+        stt = attrs.evolve(stt, api_key=env.get("GROQ_API_KEY", ""))
+    if stt.enabled and not stt.api_key:
+        raise file.error(("stt",), "[stt] is enabled without a key; give api_key")
+    cron = file.table(d.Cron, "cron", jobs=file.tables(d.Job, "cron", "jobs"))
+    options = d.DiscordOptions(
+        file.table(d.Access, "discord"),
+        file.table(d.Reactions, "reactions", emojis=emojis, timing=timing),
+        stt,
+        file.table(d.Markdown, "markdown").tables,
+        cron.jobs,
+        partial(_user_jobs, home / cron.usercron_path, env)
+        if cron.usercron_enabled and cron.usercron_path
+        else None,
+        home / "thread_map.json",
+    )
+    secrets.register(options.access.bot_token, stt.api_key * stt.enabled)
+    return options
+
+
+def _user_jobs(path: Path, env: Mapping[str, str]) -> tuple[list[d.Job], list[str]]:
+    """The good jobs, and what is wrong with the others. The agent may write this file."""
+    jobs, complaints = [], []
+    try:
+        file = ConfigFile(str(path) if path.exists() else "", secrets.withheld_from(env))
+        listed = file.get("jobs", expand=False) or []
+        for number in range(len(listed) if isinstance(listed, list) else 1):
+            try:
+                jobs.append(file.table(d.Job, "jobs", number))
+            except Misconfigured as error:
+                complaints.append(str(error))
+    except Misconfigured as error:
+        complaints.append(str(error))
+    return jobs, complaints
