@@ -337,7 +337,8 @@ async def test_openab_9_menus_answer_in_mid_turn_and_cancel_all_empties_the_queu
 
 async def test_openab_13_and_19_attachments_voice_and_imitated_context(harness, discord):
     harness.use_discord(
-        '[stt]\nenabled = true\napi_key = "k"\nbase_url = "http://discord.invalid/stt"\necho_transcript = true'
+        '[stt]\nenabled = true\napi_key = "k"\necho_transcript = true\n'
+        'base_url = "http://discord.invalid/stt"'
     )
     harness.agent.greeting["agentCapabilities"]["promptCapabilities"] = {"image": True}
     harness.network.intercept = lambda _, path, body: (

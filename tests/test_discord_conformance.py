@@ -17,7 +17,9 @@ from tests.helpers import eventually, offer_settings, shared_schema
 CLIENT = """
 import sys, discord, yarl
 discord.http.Route.BASE = f"http://{sys.argv[1]}/api/v10"
-discord.gateway.DiscordWebSocket.DEFAULT_GATEWAY = yarl.URL(f"ws://{sys.argv[1]}/")
+# Under another name, so that it does not upgrade a connection that has carried HTTP.
+gateway = yarl.URL(f"ws://{sys.argv[1]}/").with_host("localhost")
+discord.gateway.DiscordWebSocket.DEFAULT_GATEWAY = gateway
 client = discord.Client(intents=discord.Intents.default(), guild_ready_timeout=0.1)
 
 @client.event
@@ -30,7 +32,7 @@ async def on_message(message):
     print(message.author.name, (await message.edit(content="edited")).content)
     await client.close()
 
-client.run(sys.argv[2], log_handler=None)
+client.run(sys.argv[2])
 """
 
 
@@ -43,7 +45,7 @@ async def served():
 
 async def test_discord_py_logs_in_and_posts(served):
     channel = served.create_channel()
-    with trio.fail_after(60):
+    with trio.fail_after(30):
         done = await trio.run_process(
             [sys.executable, "-c", CLIENT, served.host, TOKEN, channel], capture_stdout=True
         )

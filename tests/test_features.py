@@ -343,6 +343,7 @@ async def test_a_long_turn_keeps_one_status_and_a_waiting_one_is_told(harness, s
         assert status.text.endswith(f"🔧 `{tool}`...")
     assert [post.text for post in side.posts(waiting)] == ["⏳ Waiting for a free slot."]
     await side.delete(deleted)
+    await trio.sleep(0.01)
     await harness.crash()
     await harness.start()
     await side.answer(behind)

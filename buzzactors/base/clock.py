@@ -1,9 +1,13 @@
 """Wall time, which the harness can tie to trio's virtual clock, and back-off."""
 
 import time
+from collections.abc import Callable
 from datetime import UTC, datetime
+from typing import TypeVar
 
 import trio
+
+T = TypeVar("T")
 
 _epoch: trio.lowlevel.RunVar[float | None] = trio.lowlevel.RunVar("epoch", default=None)
 
@@ -16,6 +20,13 @@ def now() -> float:
 def follow_trio_clock(starting_at: float) -> None:
     """For the rest of this `trio.run`, wall time advances only as trio's clock does."""
     _epoch.set(starting_at - trio.current_time())
+
+
+async def in_background(work: Callable[..., T], *args: object) -> T:
+    """Runs slow work in a thread; or in place on a virtual clock, which would race past one."""
+    if _epoch.get() is not None:
+        return work(*args)
+    return await trio.to_thread.run_sync(work, *args, abandon_on_cancel=True)
 
 
 def iso(moment: float) -> str:

@@ -34,7 +34,8 @@ async def serve_http(
             if request is None:
                 return
             response = await answer(request)
-            headers = {"content-type": "application/json", **response.headers}
+            headers = {"content-type": "application/json"} if response.body else {}
+            headers |= response.headers
             headers["content-length"] = str(len(response.body))
             head = http.send(h11.Response(status_code=response.status, headers=[*headers.items()]))
             body = b"" if request.method == "HEAD" else http.send(h11.Data(response.body))

@@ -6,10 +6,8 @@ import json
 import re
 from urllib.parse import urljoin, urlsplit
 
-import trio
-
 from buzzactors.acp.messages import File
-from buzzactors.base.clock import now
+from buzzactors.base.clock import in_background, now
 from buzzactors.base.network import NetworkError, Response, TooLarge
 from buzzactors.base.text import one_line, well_formed
 from buzzactors.buzz.events import Event, Kind
@@ -65,11 +63,11 @@ async def upload(relay: Relay, file: File) -> tuple[str, list[str]]:
         try:
             answer = await put(data)
         except Rejected as refusal:
-            if refusal.code != _HAS_METADATA or not file.mime.startswith("image/"):
+            if refusal.code != _HAS_METADATA:
                 raise
             # The relay refuses pictures with any metadata, even a PNG's DPI.
             format = "JPEG" if file.mime == "image/jpeg" else "PNG"
-            answer = await put(await trio.to_thread.run_sync(redrawn, data, 8000, format))
+            answer = await put(await in_background(redrawn, data, 8000, format))
         blob = json.loads(answer.body)
         fields = {"url": blob["url"], "m": blob["type"], "x": blob["sha256"], "size": blob["size"]}
     except (ValueError, KeyError, TypeError) as error:

@@ -83,7 +83,7 @@ class Poster:
             ]
             # Clients sort by date, so an answer is dated after its question and its earlier parts.
             when = max(int(min(reply.to.sent_at + 1, now() + 1)), int(now()))
-            when = self._date(reply.to.place, when, reserve=len(contents) > 1)
+            when = self._date(reply.to.place, when, reserve=len(contents) > 1 or not reply.covers)
             event = events.sign(self._relay.keys, origin.reply_kind, tags, text, when)
             upload = {} if isinstance(content, str) else {"upload": attrs.asdict(content)}
             posts.append(_post(event, _other_threads(origin)) | upload)

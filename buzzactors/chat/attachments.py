@@ -9,7 +9,7 @@ from pathlib import Path
 import trio
 
 from buzzactors.acp.messages import text_block
-from buzzactors.base.clock import backoff
+from buzzactors.base.clock import backoff, in_background
 from buzzactors.base.text import Json, fenced, file_name
 from buzzactors.chat.interface import Chat, Parcel, Rejected, Unavailable
 from buzzactors.store.records import Attachment, Message
@@ -46,9 +46,7 @@ async def unpack(chat: Chat, message: Message, cwd: Path, takes_images: bool) ->
                 texts.append(text)
                 before.append(text_block(f"[File: {name}]\n{fenced(text)}"))
             else:
-                path = await trio.to_thread.run_sync(
-                    _save, cwd, f"{message.id[-16:]}-{number}", name, data
-                )
+                path = await in_background(_save, cwd, f"{message.id[-16:]}-{number}", name, data)
                 after.append(
                     text_block(f"The attachment {name} ({len(data)} bytes) is saved at {path}")
                 )
@@ -116,7 +114,7 @@ async def _as_image(attachment: Attachment, data: bytes, side: int) -> Json | No
     if attachment.mime not in _IMAGES or len(data) > MAX_IMAGE:
         return None
     try:
-        mime, picture = await trio.to_thread.run_sync(fitted)
+        mime, picture = await in_background(fitted)
     except Exception:  # Pillow has many words for "not a picture"; it is then passed on as a file
         return None
     return {"type": "image", "mimeType": mime, "data": base64.b64encode(picture).decode()}

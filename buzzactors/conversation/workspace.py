@@ -9,11 +9,10 @@ import subprocess
 import threading
 from pathlib import Path
 
-import trio
-
 from buzzactors.acp.messages import File
 from buzzactors.acp.transcript import MAX_FILE_BYTES
 from buzzactors.base import secrets
+from buzzactors.base.clock import in_background
 from buzzactors.base.text import file_name, one_line
 from buzzactors.chat.attachments import OUR_FOLDER, own_folder
 from buzzactors.conversation.surroundings import Surroundings
@@ -96,7 +95,7 @@ async def read_file(around: Surroundings, cwd: Path, path: Path) -> File:
         return File(file_name(real.name), mime, base64.b64encode(data).decode())
 
     try:
-        return await around.store.disk(read)
+        return await in_background(read)
     except (OSError, RuntimeError) as error:
         raise ValueError(f"it cannot be read ({type(error).__name__})") from None
 
@@ -126,4 +125,4 @@ async def _git(folder: Path, *args: str) -> str:
             raise GitFailed(one_line(done.stderr, 300))
         return done.stdout.strip()
 
-    return await trio.to_thread.run_sync(run, abandon_on_cancel=True)
+    return await in_background(run)

@@ -98,6 +98,7 @@ async def claude(home, model_url, env):
         "ANTHROPIC_BASE_URL": model_url,
         "ANTHROPIC_API_KEY": "made-up",
         "CLAUDE_CODE_MAX_RETRIES": "0",
+        "ENABLE_TOOL_SEARCH": "false",  # the stub calls only tools that are listed
     }
     env |= switched_on(
         "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC",

@@ -49,7 +49,7 @@ class Bench:
 async def bench(request, owner, tmp_path):
     (tmp_path / "work").mkdir()
     env = {"PATH": os.environ["PATH"], "HOME": str(tmp_path)}
-    with ModelStub() as model:
+    with ModelStub(log=tmp_path / "model.jsonl") as model:
         threading.Thread(target=model.serve_forever, daemon=True).start()
         async with (
             SETUPS[request.param](tmp_path, model.url, env) as agent,
