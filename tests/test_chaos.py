@@ -36,14 +36,14 @@ def sign_again_on_every_try(patch):
 
 
 def drop_the_id_on_evict(patch):
-    record = Ledger.record
+    record = Ledger.note
 
     async def forgetting(self, event, *rest):
         if event == "evict":
             self.change(session_id=None)
         await record(self, event, *rest)
 
-    patch.setattr(Ledger, "record", forgetting)
+    patch.setattr(Ledger, "note", forgetting)
 
 
 def route_chunks_to_the_wrong_key(patch):

@@ -120,7 +120,7 @@ def test_a_wrong_value_is_refused_by_name_and_no_key_is_echoed(flags):
 @pytest.mark.parametrize(
     ("text", "complaint"),
     [
-        ("modle = 'x'", "`modle` is not a setting; did you mean model"),
+        ("modle = 'x'", "`modle` is not a setting.*did you mean model"),
         ("\n\nmodel = x", "line 3"),
         ("[[rules]]\nname = 'a'", "rule `a`: give channels"),
         ("[[rules]]\nname = 'a'\nchannels = 'all'\nrequire_mentoin = true", "require_mentoin"),

@@ -3,6 +3,7 @@
 import hmac
 import json
 import logging
+from contextlib import suppress
 from pathlib import Path
 
 import trio
@@ -11,7 +12,7 @@ from buzzactors.acp.messages import Briefing
 from buzzactors.base.cache import Cache
 from buzzactors.base.clock import iso
 from buzzactors.base.text import Json, one_line
-from buzzactors.buzz import nip44
+from buzzactors.buzz import events, nip44
 from buzzactors.buzz.events import Event, Kind
 from buzzactors.buzz.options import BuzzOptions
 from buzzactors.buzz.origin import Origin
@@ -24,7 +25,9 @@ log = logging.getLogger(__name__)
 LOOKUP_TIMEOUT = 3
 MEMORY_FRESH_FOR = 60
 CHANNEL_FRESH_FOR = 600  # changes are also heard of live
+SURVEY_LIMIT = 100
 MAX_TITLE = 80
+_CHANNEL_KINDS = (Kind.CANVAS, Kind.HUDDLE_INSTRUCTIONS)
 
 _CLI_HELP = (
     "The `buzz` command is logged in as you; `buzz --help` lists what it can do. Your answer is "
@@ -57,6 +60,9 @@ class Briefer:
         self._relay = relay
         self._memory: Cache[None, str] = Cache(1)
         self._reading_memory = trio.Lock()  # so that many sessions at once share one lookup
+        self._surveyed: Cache[None, bool] = Cache(1)  # whether the set below is complete
+        self._surveying = trio.Lock()
+        self._may_have_sections: set[str] = set()
         self._channels: Cache[str, tuple[str, ...]] = Cache(5_000)
         base = options.base_prompt_file
         if not base and not options.no_base_prompt:
@@ -71,8 +77,9 @@ class Briefer:
     def overhear(self, event: Event) -> None:
         if event.kind == Kind.ENGRAM:
             self._memory.forget(None)
-        elif event.kind in (Kind.CANVAS, Kind.HUDDLE_INSTRUCTIONS):
+        elif event.kind in (*_CHANNEL_KINDS, Kind.MEMBER_ADDED):
             self._channels.forget(event.value("h"))
+            self._may_have_sections.add(event.value("h"))
 
     async def brief(self, origin: Origin | None) -> Briefing:
         """Without an origin, for the heartbeat."""
@@ -133,6 +140,17 @@ class Briefer:
                 return profile
         raise ValueError("it is not a core engram")
 
+    async def _surely_has_no_sections(self, channel: str) -> bool:
+        """Most channels have none, and one query for all of them spares each its own."""
+        async with self._surveying:
+            if self._surveyed.get(None) is None:
+                found = await self._relay.query_raw(
+                    {"kinds": list(_CHANNEL_KINDS), "limit": SURVEY_LIMIT}
+                )
+                self._may_have_sections |= {event.value("h") for event in events.parse_all(found)}
+                self._surveyed.put(None, len(found) < SURVEY_LIMIT, CHANNEL_FRESH_FOR)
+        return bool(self._surveyed.get(None)) and channel not in self._may_have_sections
+
     async def _channel_sections(self, origin: Origin) -> tuple[str, ...]:
         if (known := self._channels.get(origin.channel)) is not None:
             return known
@@ -142,7 +160,10 @@ class Briefer:
             filters.append(here | {"kinds": [Kind.HUDDLE_INSTRUCTIONS], "authors": [owner]})
         try:
             with trio.fail_after(LOOKUP_TIMEOUT):
-                found = await self._relay.glance(*filters) if filters else []
+                with suppress(Unavailable, Rejected):
+                    if not filters or await self._surely_has_no_sections(origin.channel):
+                        return ()
+                found = await self._relay.glance(*filters)
         except (Unavailable, Rejected, trio.TooSlowError):
             return ()
         huddle = canvas = ""

@@ -132,20 +132,10 @@ class Gates:
         if not edited and (command := await self._as_command(message, event, origin, addressed)):
             return command
         # A reply tags the author of its parent, who is then the one addressed.
-        follows = (
-            self._etiquette.follow_threads
-            and bool(origin.root)
-            and not addressed
-            and set(event.values("p")) <= {author}
-        )
+        for_nobody = set(event.values("p")) <= {author}
+        may_follow = self._etiquette.follow_threads and bool(origin.root) and for_nobody
         try:
-            tag = self._matching_rule(event, channel, addressed)
-            follows = False
-        except _Refusal as refusal:
-            if not follows or str(refusal) != NO_MENTION:
-                return await self._ignored(message, channel, str(refusal), addressed)
-        try:
-            tag = self._matching_rule(event, channel, True) if follows else tag
+            tag, follows = self._matching_rule(event, channel, addressed, may_follow)
             trusted = self._trust(author, channel)
         except _Refusal as refusal:
             return await self._ignored(message, channel, str(refusal), addressed)
@@ -236,18 +226,21 @@ class Gates:
         command = Command(name, found[2] or "")
         return attrs.evolve(message, key=key, trusted=True, command=command) if addressed else None
 
-    def _matching_rule(self, event: Event, channel: Channel, addressed: bool) -> str:
+    def _matching_rule(
+        self, event: Event, channel: Channel, addressed: bool, may_follow: bool
+    ) -> tuple[str, bool]:
+        """The rule's tag, and whether it holds only if this is a thread that we follow."""
         reason = f"kind {event.kind} starts no turn here"
         for rule in self._rules:
             if not rule.covers(channel.id) or event.kind not in rule.kinds:
                 continue
             try:
-                if rule.require_mention and not addressed:
+                if (unmentioned := rule.require_mention and not addressed) and not may_follow:
                     reason = NO_MENTION
                 elif rule.filter and not rule.filter.matches(event, channel.id):
                     reason = "no rule's filter matches"
                 else:
-                    return rule.tag
+                    return rule.tag, unmentioned
             except FilterFailed as error:
                 raise _Refusal(f"the filter of rule {rule.tag} failed: {error}") from None
         raise _Refusal(reason)

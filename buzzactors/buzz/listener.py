@@ -150,13 +150,13 @@ class _Actor:
     ) -> None:
         arrivals, kinds = [], self._gates.kinds
         for event in found:
+            self._listener.overhear(event)
             if event.kind in _MEMBERSHIP or event.kind in _DESCRIPTIONS:
                 self._doubt(
                     [event.value("h") or event.value("d")], leave=event.kind == Kind.MEMBER_REMOVED
                 )
                 self._intake.remember(event)
                 continue
-            self._listener.overhear(event)
             if event.kind not in kinds:
                 continue
             if event.kind in DELETIONS:  # these may name no channel, and need none

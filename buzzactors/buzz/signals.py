@@ -52,7 +52,7 @@ class BuzzSignals(Signals):
             if not self._options.no_status and (status := activity.status):
                 await self._show_status(activity.entries[0], status)
         if not self._options.no_typing:
-            await self._type([activity.entries[-1] for activity in activities if activity.running])
+            await self._type([activity.running[-1] for activity in activities if activity.running])
         return bool(self._shown)
 
     async def goodbye(self) -> None:

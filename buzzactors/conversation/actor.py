@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import suppress
 
 import attrs
 import trio
 
 from buzzactors.acp import messages as acp
 from buzzactors.acp.messages import Ended, Ending, Opened, SessionLost, Usage
-from buzzactors.actors import ActorDied, Mailbox, Node, Stop
+from buzzactors.actors import Mailbox, Node, Stop
 from buzzactors.conversation import budget, commands, opening, verdicts, workspace
 from buzzactors.conversation import lifecycle as life
 from buzzactors.conversation.approvals import Approvals
@@ -260,12 +259,13 @@ class Conversation:
                 self._opening.cancel()
                 await self._agent.send(acp.Close(self._key, for_good=True))
             case Effect.CLOSE, _:
-                await self._close(for_good=isinstance(event, life.Reset))
+                # The agent keeps a key's requests in order, so the close needs no waiting for.
+                await self._agent.send(acp.Close(self._key, isinstance(event, life.Reset)))
                 if not isinstance(event, life.Evict):
                     await workspace.tidy(self._around, self._key)
             case Effect.SUSPEND, _:
                 self._ledger.change(state="closed")
-                await self._ledger.record(_SUSPENDED_AS[type(event)])
+                await self._ledger.note(_SUSPENDED_AS[type(event)])
             case Effect.DROP, life.Cancel(command):
                 await self._drop(command)
             case Effect.FORGET, life.Reset(command):
@@ -295,12 +295,7 @@ class Conversation:
         if opened.is_new:
             ledger.change(turns=0)
         how = "started afresh" if lost else "new" if opened.is_new else "restored"
-        await ledger.record("create", f"{opened.session_id} ({how})")
-
-    async def _close(self, *, for_good: bool) -> None:
-        # The agent keeps our requests in order, so a slow close needs no waiting for.
-        with trio.move_on_after(2), suppress(ActorDied):
-            await self._agent.ask(acp.Close(self._key, for_good))
+        await ledger.note("create", f"{opened.session_id} ({how})")
 
     async def _start_turn(self) -> None:
         ledger, superseded = self._ledger, self._superseded

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 class Ledger:
-    """Each method that changes something is one commit, and leaves one line in the audit log."""
+    """Each method that changes something is atomic, and leaves one line in the audit log."""
 
     def __init__(self, store: Store, chat: Chat, session: Session) -> None:
         self.session = session
@@ -49,6 +49,11 @@ class Ledger:
         if counted:
             self._queue = None
         await self._store.write(turns.attempt, self.session, counted, event, detail)
+        log.info("%s %s", event, detail)
+
+    async def note(self, event: str, detail: str = "") -> None:
+        """For what need not be on disk before the next commit, which saves the session whole."""
+        await self._store.write_lazily(sessions.save, self.session, event, detail)
         log.info("%s %s", event, detail)
 
     async def settle(

@@ -69,14 +69,14 @@ Event = (
 
 class Effect(Enum):
     OPEN = auto()  # restore the stored session, or start one
-    REMEMBER = auto()  # commit its id
+    REMEMBER = auto()  # store its id, which the turn's commit makes durable before any prompt
     RUN = auto()  # commit the attempt, then prompt
     CONCLUDE = auto()  # commit the outcome, or arrange another attempt
     INTERRUPT = auto()  # ask the running turn to stop
     DRAIN = auto()  # the same, but not before the deadline is near
     ABORT = auto()  # stop waiting for the session to open
     CLOSE = auto()  # close the session at the agent
-    SUSPEND = auto()  # commit that it is closed; its id is kept
+    SUSPEND = auto()  # store that it is closed; its id is kept
     DROP = auto()  # settle the messages at the front as cancelled
     FORGET = auto()  # the same, and remove the stored id in that one commit
     POSTPONE = auto()  # take the message up again in the next state

@@ -53,6 +53,7 @@ class Store:
         self.directory = directory
         self.disk = disk
         self.mailbox = Mailbox(1024)
+        self.at_rest: Database | None = None  # lent by the actor while it waits for mail
         self._subscribers: list[tuple[Any, Mailbox]] = []
 
     def subscribe(self, kinds: Any, mailbox: Mailbox) -> None:
@@ -67,6 +68,9 @@ class Store:
     async def read(
         self, query: Callable[Concatenate[Database, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
+        """Most reads take microseconds, far less than a trip through the mailbox would."""
+        if self.at_rest:
+            return query(self.at_rest, *args, **kwargs)
         return await self._ask(Read(lambda db: query(db, *args, **kwargs)))
 
     async def write(
@@ -146,7 +150,11 @@ class _Actor:
     async def _serve(self) -> None:
         mailbox, stopping = self._store.mailbox, False
         while not stopping:
-            first = await mailbox.receive_by(self._commit_at)
+            try:
+                self._store.at_rest = self._db
+                first = await mailbox.receive_by(self._commit_at)
+            finally:
+                self._store.at_rest = None
             writes = []
             for letter in [first, *mailbox.drain()] if first else []:
                 match letter.message:

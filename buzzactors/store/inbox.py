@@ -26,7 +26,11 @@ class Queue:
 
 
 def depth(db: Database, key: str) -> int:
-    return int(db.value("SELECT count(*) FROM inbox WHERE key = ? AND state = 'waiting'", key))
+    # Left to itself, SQLite would walk the conversation's whole history.
+    query = (
+        "SELECT count(*) FROM inbox INDEXED BY inbox_waiting WHERE key = ? AND state = 'waiting'"
+    )
+    return int(db.value(query, key))
 
 
 def waiting_keys(db: Database) -> list[str]:

@@ -29,12 +29,18 @@ def stored_sessions(db: Database) -> int:
 
 def sessions(db: Database, limit: int) -> list[Json]:
     """The most recently used first."""
+    # Sorting the times alone first is several times quicker than sorting whole rows.
+    oldest = (
+        db.value("SELECT updated_at FROM sessions ORDER BY 1 DESC LIMIT 1 OFFSET ?", limit)
+        if limit >= 0
+        else 0
+    )
     query = (
         "SELECT key, session_id, state, updated_at, facts FROM sessions "
-        "ORDER BY updated_at DESC LIMIT ?"
+        "WHERE updated_at >= ? ORDER BY updated_at DESC LIMIT ?"
     )
     listed = []
-    for key, session_id, state, updated_at, facts in db.execute(query, (limit,)):
+    for key, session_id, state, updated_at, facts in db.execute(query, (oldest or 0, limit)):
         session = records.load(facts, Session, key=key)
         listed.append({
             "key": key,

@@ -62,6 +62,7 @@ class Rig:
     async def rooms(self, number):
         """Made by several people, so that no one's quota is in the way; and then watched."""
         rooms = []
+        await self.owner.set_name("Owner")
         for group in in_groups(range(number), 100):
             maker = User(self.url, self.owner.relay.network)
             rooms += [await maker.create_channel(f"room-{n}", self.bot.public) for n in group]

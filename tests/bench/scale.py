@@ -27,7 +27,8 @@ def fill(state, conversations):
             (10 * conversations, f"audit SELECT NULL, ?1, {key}, 'turn', hex(randomblob(32))"),
             (
                 conversations,
-                f"inbox (id, key, received_at, state) SELECT hex(randomblob(32)), {key}, ?1, 'answered'",
+                "inbox (id, key, received_at, state) "
+                f"SELECT hex(randomblob(32)), {key}, ?1, 'answered'",
             ),
         ):
             db.execute(
