@@ -3,7 +3,7 @@ BIN := .venv/bin
 
 .PHONY: demo test test-slow test-agents lint install
 
-demo: install
+demo: .venv/runnable
 	@$(BIN)/buzzactors demo
 
 test: install
@@ -22,7 +22,11 @@ lint: install
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml
+.venv/runnable: pyproject.toml
 	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q --disable-pip-version-check -e .
+	@touch $@
+
+.venv/installed: .venv/runnable
 	$(BIN)/pip install -q --disable-pip-version-check -e '.[dev]'
 	@touch $@

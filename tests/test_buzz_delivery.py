@@ -54,6 +54,16 @@ async def test_300_channels_are_heard_at_the_default_quotas_on_old_relays_too(ha
     assert (harness.network.connects, harness.relay.calls[harness.bot.public, "refused"]) == (1, 0)
 
 
+async def test_being_added_to_300_channels_in_a_row_uses_up_no_quota(harness):
+    hold_the_bot_to_default_quotas(harness)
+    await harness.start()
+    for number in range(300):
+        room = await harness.channel(str(number))
+        await trio.sleep(0.05)
+    await harness.answer(await harness.mention(room, "hi"), within=3)
+    assert harness.relay.calls[harness.bot.public, "refused"] == 0
+
+
 async def test_fault_3_odd_dates_hide_nothing(harness, room):
     await trio.sleep(2000)
     await harness.ask(room, "from the future", at=now() + 800)

@@ -192,7 +192,7 @@ class _Actor:
         self._listener.listening.set()
         log.info("listening in %d channels", len(self._channels))
         quick_at = trio.current_time() + QUICK_SWEEP_EVERY
-        deep_at = trio.current_time() + DEEP_SWEEP_EVERY
+        deep_at, churn = trio.current_time() + DEEP_SWEEP_EVERY, 0
         while True:
             self._node.state = f"{len(self._channels)} channels"
             with trio.move_on_at(quick_at):
@@ -201,6 +201,9 @@ class _Actor:
             if doubted := list(self._in_doubt):
                 self._in_doubt.clear()
                 await self._refresh(doubted)
+                # While changes keep coming, gather more at a time: answers need the quota too.
+                await trio.sleep(backoff(churn + 1, first=0.05, longest=2))
+                churn = churn + 1 if self._in_doubt else 0
             if trio.current_time() < quick_at:
                 continue
             began, quick_at = now(), trio.current_time() + QUICK_SWEEP_EVERY

@@ -116,6 +116,8 @@ class Relay:
             response = await self.network.request("GET", f"{self.http_url}/", accept)
         except NetworkError as error:
             raise Unavailable(str(error)) from None
+        if response.status >= 500:
+            raise Unavailable(f"HTTP {response.status}")
         document = _json(response.body)
         return document if isinstance(document, dict) else {}
 

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from itertools import groupby
+from itertools import count, groupby
 from operator import itemgetter
 
 import attrs
@@ -32,7 +32,8 @@ log = logging.getLogger(__name__)
 
 SWEEP_EVERY = 20
 CLOCK_MARGIN = 300
-QUIET_DMS_EVERY = 600
+COMPLETE_SWEEP_EVERY = 600
+QUIET_DMS_A_SWEEP = 20
 FORBIDDEN_FOR = 600  # refusals count towards a ban, so an unreadable channel is left alone
 READY_ANYWAY_AFTER = 5
 MAX_UNREAD = 5000  # a sweep finds the messages that are dropped beyond it
@@ -227,46 +228,48 @@ class _Actor:
     async def _sweep_forever(self) -> None:
         """A new session is replayed nothing, and even a live one may skip events."""
         await self._new_session.wait()
-        guilds_at = 0.0
-        while True:
-            thorough, self._new_session = self._new_session.is_set(), trio.Event()
+        listed_at = 0.0
+        for sweep in count():
+            is_new, self._new_session = self._new_session.is_set(), trio.Event()
             began, caught_up = now(), self._caught_up
-            if thorough or began - guilds_at > QUIET_DMS_EVERY:
-                guilds, dms, guilds_at = (
-                    await self._history.guilds(),
-                    await self._history.direct_channels(),
-                    began,
-                )
-                awake = dms
-            else:
-                awake = [
-                    dm
-                    for dm in await self._history.direct_channels()
-                    if self._lively_dms.get(dm.id)
-                ]
+            dms = await self._history.direct_channels()
+            if complete := is_new or began - listed_at > COMPLETE_SWEEP_EVERY:
+                guilds, listed_at = await self._history.guilds(), began
             channels = await self._history.open_channels(guilds)
             self._learn([*channels, *dms])
-            missed = await self._read_all([*channels, *awake])
-            if thorough:
+            missed = await self._read_all(
+                [*channels, *(dms if complete else self._some_of(dms, sweep))]
+            )
+            if is_new:
                 caught_up.set()
                 self._node.ready()
                 log.info(
                     "listening in %d Discord channels, threads and DMs", len(channels) + len(dms)
                 )
-                for channel in channels if began - self._read_until > SWEEP_EVERY else ():
-                    if self._gates.serves(channel):
-                        await self._read_all(
-                            await self._history.archived_threads(
-                                channel, self._read_until - CLOCK_MARGIN
-                            )
-                        )
+                await self._read_archived(channels, began)
             elif missed:
                 self._gateway.reconnect()
-            if awake is dms:
+            if complete:
                 self._read_until = began
                 await self._store.write(chats.mark_read, "discord", began)
             with trio.move_on_after(SWEEP_EVERY):
                 await self._new_session.wait()
+
+    def _some_of(self, dms: list[Channel], sweep: int) -> list[Channel]:
+        """Each DM costs a call, so the quiet ones take turns."""
+        rounds = -(-len(dms) // QUIET_DMS_A_SWEEP)
+        return [
+            dm
+            for n, dm in enumerate(dms)
+            if self._lively_dms.get(dm.id) or (n - sweep) % rounds == 0
+        ]
+
+    async def _read_archived(self, channels: list[Channel], began: float) -> None:
+        """Threads that were written in and then archived while we were away."""
+        for channel in channels if began - self._read_until > SWEEP_EVERY else ():
+            if self._gates.serves(channel):
+                since = self._read_until - CLOCK_MARGIN
+                await self._read_all(await self._history.archived_threads(channel, since))
 
     async def _read_all(self, channels: list[Channel]) -> bool:
         """Returns whether the gateway had failed to deliver something."""

@@ -37,7 +37,6 @@ def id_at(moment: float) -> int:
 class User:
     id: Id
     username: str = ""
-    global_name: str | None = None
     bot: bool = False
 
 
@@ -68,7 +67,6 @@ class Posting:
     mentions: tuple[User, ...] = ()
     mention_roles: tuple[Id, ...] = ()
     attachments: tuple[Upload, ...] = ()
-    edited_timestamp: str | None = None
 
 
 @attrs.frozen

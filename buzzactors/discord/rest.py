@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 GLOBAL_PER_SECOND = 50
 LONGEST_WAIT = 3600
-UNKNOWN_CHANNEL, UNKNOWN_MESSAGE, ARCHIVED, THREAD_EXISTS = 10003, 10008, 50083, 160004
+UNKNOWN_MESSAGE, ARCHIVED, THREAD_EXISTS = 10008, 50083, 160004
 BAD_TOKEN = "Discord refused the bot's token; put a current one in discord.bot_token"
 
 
