@@ -1,5 +1,6 @@
 """An actor's address: a bounded channel that outlives the actor's restarts."""
 
+import math
 from collections import deque
 from collections.abc import Hashable
 from typing import Any, Generic, TypeVar, cast
@@ -97,6 +98,8 @@ class Mailbox:
         return self._opened(await self._outlet.receive())
 
     async def receive_by(self, deadline: float) -> Letter | None:
+        if deadline == math.inf:  # the usual case, and a cancel scope is not free
+            return await self.receive()
         with trio.move_on_at(deadline):
             return await self.receive()
         return None

@@ -40,6 +40,7 @@ QUICK_SWEEP_EVERY = 15
 QUICK_SWEEP_OVERLAP = 15
 DEEP_SWEEP_EVERY = 300
 READY_ANYWAY_AFTER = 5
+FREE_REFRESHES = 10
 MAX_HELD = 5_000
 MAX_REPLAY = 900
 
@@ -192,7 +193,8 @@ class _Actor:
         self._listener.listening.set()
         log.info("listening in %d channels", len(self._channels))
         quick_at = trio.current_time() + QUICK_SWEEP_EVERY
-        deep_at, churn = trio.current_time() + DEEP_SWEEP_EVERY, 0
+        deep_at = trio.current_time() + DEEP_SWEEP_EVERY
+        churn, refreshed_at = 0, float("-inf")
         while True:
             self._node.state = f"{len(self._channels)} channels"
             with trio.move_on_at(quick_at):
@@ -202,8 +204,9 @@ class _Actor:
                 self._in_doubt.clear()
                 await self._refresh(doubted)
                 # While changes keep coming, gather more at a time: answers need the quota too.
-                await trio.sleep(backoff(churn + 1, first=0.05, longest=2))
-                churn = churn + 1 if self._in_doubt else 0
+                churn = churn + 1 if trio.current_time() - refreshed_at < 3 else 0
+                refreshed_at = trio.current_time()
+                await trio.sleep(min(2, 0.1 * max(0, churn - FREE_REFRESHES)))
             if trio.current_time() < quick_at:
                 continue
             began, quick_at = now(), trio.current_time() + QUICK_SWEEP_EVERY
