@@ -20,6 +20,7 @@ from buzzactors.chat.interface import Rejected, Unavailable
 log = logging.getLogger(__name__)
 
 GLOBAL_PER_SECOND = 50
+COSMETIC_PER_SECOND = 15  # of those, which leaves room for every seat to answer at once
 LONGEST_WAIT = 3600
 UNKNOWN_MESSAGE, ARCHIVED, THREAD_EXISTS = 10008, 50083, 160004
 BAD_TOKEN = "Discord refused the bot's token; put a current one in discord.bot_token"
@@ -98,7 +99,7 @@ class Rest:
         bucket = self._buckets.get((self._bucket_of.get(template, template), major))
         if bucket and bucket.remaining < 1 + (cosmetic and template.endswith("/messages")):
             waits.append(bucket.resets_at)
-        share = GLOBAL_PER_SECOND // 2 if cosmetic else GLOBAL_PER_SECOND
+        share = COSMETIC_PER_SECOND if cosmetic else GLOBAL_PER_SECOND
         counted = "/channels" in template or "/guilds" in template  # interactions are exempt
         if counted and len(self._recent) >= share:
             waits.append(self._recent[-share] + 1)

@@ -96,7 +96,7 @@ async def soak(target):
     async with open_rig(target) as rig:
         many = await rig.rooms(100)
         await rig.start_and_wait(many[0])
-        rounds, began = rig.sized(1000), time.perf_counter()
+        rounds = rig.sized(1000)
         for round in range(1, rounds + 1):
             await rig.answers(await rig.ask_all(many), 60)
             if round % 25 == 0:
@@ -107,7 +107,6 @@ async def soak(target):
                 figures[f"100,000 turns: descriptors {when}"] = len(
                     os.listdir(f"/proc/{rig.process.pid}/fd")
                 )
-        figures["100,000 turns: ms a turn"] = 1000 * (time.perf_counter() - began) / (100 * rounds)
     return figures
 
 
