@@ -83,28 +83,31 @@ class Drafts:
     async def _write(self, message: Message, text: str) -> None:
         origin, writer = Origin.of(message), self._writer
         draft = await self._store.read(chats.note, _TOPIC, message.id)
-        if draft in (None, _PERHAPS):
+        if draft is None or draft == _PERHAPS:
             if await self._store.read(outbox.depth, message.key):
                 raise Unavailable("an earlier reply comes first")
             await writer.open_thread(origin, cosmetic=True)
-            await self._store.write(chats.set_note, _TOPIC, message.id, _PERHAPS)
-            if not (draft := draft and await self._find(message.id, origin.thread)):
-                body = {
-                    "content": PLACEHOLDER,
-                    **nonce(f"draft {message.id}"),
-                    **mentions_allowed(),
-                }
-                draft = (
-                    await writer.change(
-                        "POST", origin.thread, "/messages", body=body, cosmetic=True
-                    )
-                )["id"]
+            found = draft and await self._find(message.id, origin.thread)
+            draft = found or await self._post(message.id, origin.thread)
             await self._store.write(chats.set_note, _TOPIC, message.id, draft)
         if text != PLACEHOLDER:
             body = {"content": text, **mentions_allowed()}
             await writer.change(
-                "PATCH", origin.thread, "/messages/{}", str(draft), body=body, cosmetic=True
+                "PATCH", origin.thread, "/messages/{}", draft, body=body, cosmetic=True
             )
+
+    async def _post(self, id: str, thread: str) -> str:
+        await self._store.write(chats.set_note, _TOPIC, id, _PERHAPS)
+        body = {"content": PLACEHOLDER, **nonce(f"draft {id}"), **mentions_allowed()}
+        try:
+            posted = await self._writer.change(
+                "POST", thread, "/messages", body=body, cosmetic=True
+            )
+        except Unavailable as error:
+            if error.after:  # a rate limit: it surely was not posted, so no answer need look for it
+                await self.forget(id)
+            raise
+        return str(posted["id"])
 
     async def _find(self, id: str, thread: str) -> str | None:
         """It is edited only once its id is noted, so it still looks as it was posted."""
