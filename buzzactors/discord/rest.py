@@ -38,7 +38,7 @@ class Rest:
         self.network = network
         self._headers = {
             "authorization": f"Bot {token}",
-            "user-agent": f"DiscordBot (https://pypi.org/project/buzzactors, {__version__})",
+            "user-agent": f"DiscordBot (buzzactors, {__version__})",
         }
         self._bucket_of: dict[str, str] = {}  # from method and route
         self._buckets: Cache[tuple[str, str], _Bucket] = Cache(10_000)

@@ -88,6 +88,15 @@ class EventStore:
         found.sort(key=lambda event: (-event.created_at, event.id))
         return found[: min(wanted.get("limit", MAX_LIMIT), MAX_LIMIT)]
 
+    def forget_messages(self) -> None:
+        """For long runs, in which the stand-in would become the slow part."""
+        gone = {event.id for event in self._index.pop(Kind.MESSAGE, ())}
+        for id in gone:
+            del self.events[id], self._room_of[id]
+            self._index.pop(id, None)
+        for room in self.rooms:
+            self._index[room] = [event for event in self._index[room] if event.id not in gone]
+
     def readable(self, room: str, reader: str) -> bool:
         return not room or (room in self.rooms and self.rooms[room].admits(reader))
 

@@ -24,6 +24,7 @@ async def paced(rig, ask, turns, every):
 
 
 async def warm(target):
+    """40 threads are more than the default 32 sessions, so each turn also evicts and restores."""
     async with open_rig(target) as rig:
         rooms = await rig.rooms(40)
         first = await rig.start_and_wait(rooms[0])

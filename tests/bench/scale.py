@@ -101,6 +101,8 @@ async def soak(target):
             await rig.answers(await rig.ask_all(many), 60)
             if round % 25 == 0:
                 await rig.answers([await rig.ask(many[0], "crash:")], 60)
+                if rig.relay:
+                    rig.relay.store.forget_messages()
             if round in (rounds // 5, rounds):
                 when = "at the end" if round == rounds else "a fifth in"
                 figures[f"100,000 turns: RSS {when}, MB"] = rig.rss()
