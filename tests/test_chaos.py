@@ -9,9 +9,9 @@ from buzzactors.store import inbox
 from buzzactors.testing.chaos import Violation, run_seed
 
 
-@pytest.mark.parametrize("first", range(0, 200, 20))
+@pytest.mark.parametrize("first", range(0, 200, 50))
 def test_the_promises_hold(first):
-    stories = [run_seed(seed) for seed in range(first, first + 20)]
+    stories = [run_seed(seed) for seed in range(first, first + 50)]
     struck = {fault.rpartition(".")[2] for story in stories for fault in story.faults}
     assert struck >= {"store", "agent", "conversation", "listener", "sender", "service"}
 

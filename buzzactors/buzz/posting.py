@@ -50,7 +50,7 @@ class Poster:
         self._options = options
         self._relay = relay
         self._people = people
-        self._dated_until: Cache[str, int] = Cache(1000)  # places with posts dated ahead
+        self._dated_until: Cache[str, int] = Cache(1000)  # of each place's last post
         self._metrics_welcome = bool(options.owner)
 
     async def compose(self, reply: Reply) -> list[Json]:
@@ -83,7 +83,7 @@ class Poster:
             ]
             # Clients sort by date, so an answer is dated after its question and its earlier parts.
             when = max(int(min(reply.to.sent_at + 1, now() + 1)), int(now()))
-            when = self._date(reply.to.place, when, reserve=len(contents) > 1 or not reply.covers)
+            when = self._date(reply.to.place, when, strictly=len(contents) > 1 or not reply.covers)
             event = events.sign(self._relay.keys, origin.reply_kind, tags, text, when)
             upload = {} if isinstance(content, str) else {"upload": attrs.asdict(content)}
             posts.append(_post(event, _other_threads(origin)) | upload)
@@ -132,18 +132,19 @@ class Poster:
         else:
             self._metrics_welcome &= event.kind != Kind.TURN_METRIC
             raise Rejected(reason)
-        when = self._date(event.thread_root or event.value("h"), int(now()), reserve=True)
+        when = self._date(event.thread_root or event.value("h"), int(now()), strictly=True)
         kind = (
             event.kind if event.kind != Kind.FORUM_COMMENT or tags[0][0] == "e" else Kind.FORUM_POST
         )
         again = events.sign(self._relay.keys, kind, tags, event.content, when)
         return Rewritten(_post(again, other_threads), reason)
 
-    def _date(self, place: str, earliest: int, *, reserve: bool) -> int:
-        when = max(earliest, (self._dated_until.get(place) or 0) + 1)
-        when = min(when, int(now()) + 600)
-        if reserve:
-            self._dated_until.put(place, when, when + 2 - now())
+    def _date(self, place: str, earliest: int, *, strictly: bool) -> int:
+        """After the place's last post. Unless `strictly`, a tie is better than a date far ahead."""
+        last = self._dated_until.get(place) or 0
+        latest = int(now()) + 600 if strictly else max(last, int(now()) + 2)
+        when = min(max(earliest, last + 1), latest)
+        self._dated_until.put(place, when, when + 2 - now())
         return when
 
     async def _was_stored(self, event: Event) -> bool:

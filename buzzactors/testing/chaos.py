@@ -133,7 +133,7 @@ async def _play(seed: int, folder: Path) -> Story:
 
 
 @contextmanager
-def _seeded_scheduling(seed: int) -> Iterator[None]:
+def seeded_scheduling(seed: int) -> Iterator[None]:
     """These two names are private to trio; a test checks that a seed still replays."""
     before = trio_internals._ALLOW_DETERMINISTIC_SCHEDULING
     trio_internals._ALLOW_DETERMINISTIC_SCHEDULING = True  # type: ignore[misc]
@@ -145,7 +145,7 @@ def _seeded_scheduling(seed: int) -> Iterator[None]:
 
 
 def run_seed(seed: int) -> Story:
-    with tempfile.TemporaryDirectory() as folder, _seeded_scheduling(seed):
+    with tempfile.TemporaryDirectory() as folder, seeded_scheduling(seed):
         try:
             return trio.run(
                 _play, seed, Path(folder), clock=trio.testing.MockClock(autojump_threshold=0)

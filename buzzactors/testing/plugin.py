@@ -8,6 +8,7 @@ import pytest
 import trio
 import trio.testing
 
+from buzzactors.testing.chaos import seeded_scheduling
 from buzzactors.testing.harness import Harness, open_harness
 
 
@@ -26,4 +27,5 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
 
 def _run_on_a_virtual_clock(test: Callable[[], Awaitable[Any]], **options: Any) -> Any:
     options["clock"] = trio.testing.MockClock(autojump_threshold=0)
-    return trio.run(test, **options)
+    with seeded_scheduling(0):
+        return trio.run(test, **options)
