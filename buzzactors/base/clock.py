@@ -9,6 +9,8 @@ import trio
 
 T = TypeVar("T")
 
+DAY = 86400
+
 _epoch: trio.lowlevel.RunVar[float | None] = trio.lowlevel.RunVar("epoch", default=None)
 
 

@@ -33,6 +33,14 @@ def fenced(text: str, label: str = "") -> str:
     return f"{fence}{label}\n{text}\n{fence}"
 
 
+def from_json(text: str | bytes) -> Any:
+    """Foreign JSON, or None if it is malformed."""
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+
+
 def dig(value: object, *path: str) -> Any:
     """A nested field of foreign JSON, or None wherever the shape is different."""
     for name in path:

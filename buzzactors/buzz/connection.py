@@ -1,6 +1,5 @@
 """One logged-in WebSocket to the relay: frames out, and each answer back to whoever waits."""
 
-import json
 import logging
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -10,7 +9,7 @@ import trio
 
 from buzzactors.actors import Letter
 from buzzactors.base.network import NetworkError, Socket
-from buzzactors.base.text import Json, one_line, to_json
+from buzzactors.base.text import Json, from_json, one_line, to_json
 from buzzactors.buzz import refusals
 from buzzactors.buzz.events import Event
 from buzzactors.chat.interface import Rejected, Unavailable
@@ -51,7 +50,7 @@ class Connection:
         with trio.move_on_after(LOGIN_TIMEOUT):
             login = None
             while True:
-                match _decode(await self._socket.receive()):
+                match from_json(await self._socket.receive()):
                     case ["AUTH", str(challenge)] if login is None:
                         login = answer(challenge)
                         await self._send(["AUTH", login.to_json()])
@@ -166,7 +165,7 @@ class Connection:
             self.close("the relay does not answer pings")
 
     def _dispatch(self, text: str | bytes) -> None:
-        match _decode(text):
+        match from_json(text):
             case ["EVENT", str(id), event] if id in self.subscriptions:
                 self._hand_over(id, event, len(text))
             case ["EVENT", str(id), event]:
@@ -227,10 +226,3 @@ class Connection:
             self.events_limited_until = trio.current_time() + wait
         elif words.startswith("auth-required:"):
             self.close(words)
-
-
-def _decode(text: str | bytes) -> object:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        return None

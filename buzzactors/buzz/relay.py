@@ -20,7 +20,7 @@ from buzzactors.actors import Node, Spec
 from buzzactors.base.clock import backoff
 from buzzactors.base.errors import Fatal, describe, first_cause
 from buzzactors.base.network import Network, NetworkError
-from buzzactors.base.text import Json, dig, one_line, to_json
+from buzzactors.base.text import Json, dig, from_json, one_line, to_json
 from buzzactors.buzz import events, refusals
 from buzzactors.buzz.connection import Connection, LoginRefused
 from buzzactors.buzz.events import Event, Kind
@@ -118,7 +118,7 @@ class Relay:
             raise Unavailable(str(error)) from None
         if response.status >= 500:
             raise Unavailable(f"HTTP {response.status}")
-        document = _json(response.body)
+        document = from_json(response.body)
         return document if isinstance(document, dict) else {}
 
     def credentials(self, kind: int, tags: list[list[str]], content: str = "") -> dict[str, str]:
@@ -150,7 +150,7 @@ class Relay:
             response = await self.network.request("POST", url, headers, body)
         except NetworkError as error:
             raise Unavailable(str(error)) from None
-        answer = _json(response.body)
+        answer = from_json(response.body)
         if response.status == 200:
             return answer
         if not isinstance(words := dig(answer, "error"), str):
@@ -201,10 +201,3 @@ def explain(url: str, error: BaseException) -> str:
         f"BUZZ_RELAY_URL (--relay-url): cannot reach {url} ({describe(error)}); check that the "
         "relay is up, and that the address is spelt as the relay spells it"
     )
-
-
-def _json(body: bytes) -> Any:
-    try:
-        return json.loads(body)
-    except (ValueError, RecursionError):
-        return None

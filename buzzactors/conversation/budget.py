@@ -1,12 +1,11 @@
 """The daily budget: one warning as it runs low, and then work waits for the next day."""
 
-from buzzactors.base.clock import now, span
+from buzzactors.base.clock import DAY, now, span
 from buzzactors.chat.interface import Reply
 from buzzactors.conversation.ledger import Ledger
 from buzzactors.conversation.surroundings import Surroundings
 from buzzactors.store import spending
 from buzzactors.store.records import Entry
-from buzzactors.store.spending import DAY
 
 WARN_AT = 0.8
 

@@ -9,6 +9,7 @@ from contextlib import suppress
 import trio
 
 from buzzactors.base.cache import Cache
+from buzzactors.base.clock import DAY
 from buzzactors.chat.interface import Rejected, Unavailable
 from buzzactors.discord.model import Origin
 from buzzactors.discord.rendering import PLACEHOLDER
@@ -21,7 +22,6 @@ from buzzactors.store.records import Message
 EDIT_EVERY = 1.5
 _TOPIC = "discord.drafts"  # from the message to its draft's id
 _PERHAPS = "?"  # it may have been posted
-DAY = 86400
 
 
 class Drafts:

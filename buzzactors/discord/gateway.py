@@ -1,6 +1,5 @@
 """Discord's gateway: one WebSocket of events, resumed when it drops."""
 
-import json
 import logging
 import sys
 from collections.abc import Callable
@@ -10,7 +9,7 @@ import trio
 from buzzactors.base.clock import backoff, now
 from buzzactors.base.errors import Misconfigured, describe, first_cause
 from buzzactors.base.network import NetworkError, Socket
-from buzzactors.base.text import Json, dig, to_json
+from buzzactors.base.text import Json, dig, from_json, to_json
 from buzzactors.chat.interface import Rejected, Unavailable
 from buzzactors.discord.rest import BAD_TOKEN, Rest
 
@@ -106,7 +105,7 @@ class Gateway:
             tasks.start_soon(self._probe, socket)
             with trio.fail_after(GREETING_TIMEOUT) as greeting:
                 while True:
-                    match _decode(await socket.receive()):
+                    match from_json(await socket.receive()):
                         case {"op": Op.DISPATCH, "t": str(name), "d": data, **rest}:
                             self._seq = seq if isinstance(seq := rest.get("s"), int) else self._seq
                             if name == "READY":
@@ -166,10 +165,3 @@ class Gateway:
 async def _send(socket: Socket, op: int, data: object) -> None:
     with trio.fail_after(PING_EVERY):
         await socket.send(to_json({"op": op, "d": data}))
-
-
-def _decode(text: str | bytes) -> object:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        return None

@@ -11,7 +11,7 @@ import trio
 
 from buzzactors.actors import Node, Setback, Spec
 from buzzactors.base.cache import Cache
-from buzzactors.base.clock import now
+from buzzactors.base.clock import DAY, now
 from buzzactors.base.errors import Fatal
 from buzzactors.base.text import Json, dig
 from buzzactors.chat.intake import Etiquette, admit
@@ -37,7 +37,6 @@ QUIET_DMS_A_SWEEP = 20
 FORBIDDEN_FOR = 600  # refusals count towards a ban, so an unreadable channel is left alone
 READY_ANYWAY_AFTER = 5
 MAX_UNREAD = 5000  # a sweep finds the messages that are dropped beyond it
-DAY = 86400
 
 
 @attrs.frozen

@@ -6,13 +6,13 @@ from typing import Any
 from urllib.parse import quote
 
 from buzzactors.base.cache import Cache
+from buzzactors.base.clock import DAY
 from buzzactors.base.text import Json
 from buzzactors.chat.interface import Rejected
 from buzzactors.discord import model
 from buzzactors.discord.model import Origin, Posting
 from buzzactors.discord.rest import ARCHIVED, THREAD_EXISTS, Rest
 
-DAY = 86400
 PAGE = 100
 
 

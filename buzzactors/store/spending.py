@@ -2,12 +2,10 @@
 
 import attrs
 
-from buzzactors.base.clock import now
+from buzzactors.base.clock import DAY, now
 from buzzactors.store import chats, records
 from buzzactors.store.database import Database
 from buzzactors.store.records import Session
-
-DAY = 86400
 
 
 @attrs.frozen
