@@ -48,9 +48,10 @@ async def test_fault_6_steering_is_native_or_waits_and_never_cancels(harness, ou
     harness.agent.handlers["_session/steering"] = steering
     room = await harness.channel()
     await harness.start()
-    await harness.mention(room, "sleep:5")
+    root = await harness.owner.say(room, "topic")
+    await harness.mention(room, "sleep:5", under=root)
     await started(harness)
-    await harness.answer(await harness.mention(room, "and this"))
+    await harness.answer(await harness.mention(room, "and this", under=root))
     await trio.sleep(5)
     assert "and this" in harness.agent.calls("_session/steering")[0]["prompt"][-1]["text"]
     assert (len(harness.agent.turns), harness.agent.calls("session/cancel")) == (turns, [])
@@ -70,9 +71,10 @@ async def test_goose_is_steered_by_its_run_id(harness):
     harness.agent.script, harness.agent.handlers["_goose/unstable/session/steer"] = script, accept
     room = await harness.channel()
     await harness.start()
-    await harness.mention(room, "sleep:5")
+    root = await harness.owner.say(room, "topic")
+    await harness.mention(room, "sleep:5", under=root)
     await trio.sleep(1)
-    await harness.ask(room, "more")
+    await harness.ask(room, "more", under=root)
     assert harness.agent.calls("_goose/unstable/session/steer")[0]["expectedRunId"] == "run-7"
     assert len(harness.agent.turns) == 1
 
@@ -81,9 +83,10 @@ async def test_goose_is_steered_by_its_run_id(harness):
 async def test_fault_8_an_interrupt_keeps_both_messages_even_through_a_crash(harness, mode):
     room = await harness.channel()
     await harness.start(multiple_event_handling=mode)
-    await harness.mention(room, "sleep:5")
+    root = await harness.owner.say(room, "topic")
+    await harness.mention(room, "sleep:5", under=root)
     await started(harness)
-    second = await harness.mention(room, "no, this")
+    second = await harness.mention(room, "no, this", under=root)
     await started(harness, 2)
     harness.kill_child()
     await harness.answer(second)

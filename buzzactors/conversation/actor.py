@@ -331,7 +331,7 @@ class Conversation:
             ledger.change(
                 cut_off=False,
                 turns=session.turns + 1,
-                heard_seq=entries[-1].seq,
+                heard_seq=max(session.heard_seq, entries[-1].seq),
                 input_tokens=session.input_tokens + (usage.input_tokens or 0),
                 output_tokens=session.output_tokens + (usage.output_tokens or 0),
                 cost=session.cost + (usage.cost or 0),

@@ -68,15 +68,10 @@ class Turn:
 
     def could_take(self, queue: Queue) -> list[Entry]:
         """The waiting messages that this turn's one outcome could serve too."""
-        last = self.entries[-1].message
         worn_out = self.entries[0].attempts >= MAX_ATTEMPTS // 2
         if self.interrupted or worn_out or len(queue.started) != len(self.entries):
             return []
-        new = next_batch(queue, self._chat.policy, superseded=True)[len(self.entries) :]
-        related = new and (
-            new[0].message.author == last.author or new[0].message.place == last.place
-        )
-        return new if related else []
+        return next_batch(queue, self._chat.policy, superseded=True)[len(self.entries) :]
 
     async def run(self, session: Session, *, superseded: bool) -> Ended:
         messages = [entry.message for entry in self.entries]

@@ -13,6 +13,7 @@ from buzzactors.store.records import Entry, InboxChanged, Message
 MAX_BATCH = 50
 
 _ENTRY = "SELECT seq, body, received_at, attempts, crashes FROM inbox"
+_ATTEMPTS = 3  # its column in that
 _AMONG = "IN (SELECT value FROM json_each(?))"
 
 
@@ -22,7 +23,7 @@ class Queue:
 
     commands: list[Entry]  # the urgent ones
     started: list[Entry]  # an earlier attempt may have reached the agent
-    fresh: list[Entry]  # the next ones that can share a turn
+    fresh: list[Entry]  # the next ones that can share a turn, or join the one that has started
 
 
 def depth(db: Database, key: str) -> int:
@@ -40,21 +41,40 @@ def waiting_keys(db: Database) -> list[str]:
 
 def front(db: Database, key: str) -> Queue:
     query = f"{_ENTRY} WHERE key = ? AND state = 'waiting' AND urgent = ? ORDER BY seq LIMIT ?"
-    queue = Queue(list(_entries(db.execute(query, (key, True, MAX_BATCH)))), [], [])
-    for entry in _entries(db.execute(query, (key, False, 2 * MAX_BATCH))):
-        if entry.attempts and not queue.fresh:
-            queue.started.append(entry)
-        elif not queue.fresh or _can_share(queue.fresh[0].message, entry.message):
-            queue.fresh.append(entry)
-        else:
+    commands = list(_entries(db.execute(query, (key, True, MAX_BATCH))))
+    rows = db.execute(query, (key, False, 2 * MAX_BATCH)).fetchall()
+    started = list(_entries(row for row in rows if row[_ATTEMPTS]))
+    others = _entries(row for row in rows if not row[_ATTEMPTS])
+    if started:
+        others = _in_same_thread(started, others)
+    return Queue(commands, started, first_batch(others))
+
+
+def first_batch(entries: Iterable[Entry]) -> list[Entry]:
+    """The first entry, and those right after it that can share its turn."""
+    batch: list[Entry] = []
+    for entry in entries:
+        if batch and not _can_share(batch[0].message, entry.message):
             break
-        if len(queue.fresh) == MAX_BATCH or (queue.fresh and not queue.fresh[0].message.batch):
+        batch.append(entry)
+        if len(batch) == MAX_BATCH or not entry.message.batch:
             break
-    return queue
+    return batch
 
 
 def _can_share(first: Message, other: Message) -> bool:
     return first.batch == other.batch and not first.command and not other.command
+
+
+def _in_same_thread(started: Sequence[Entry], others: Iterable[Entry]) -> Iterable[Entry]:
+    """A turn has one outcome, so it can take in only what is answered in the same place."""
+    place = started[-1].message.place
+    places = {place, *(entry.message.id for entry in started if entry.message.place == place)}
+    for entry in others:
+        if entry.message.command:  # Nothing overtakes a reset.
+            return
+        if entry.message.place in places:
+            yield entry
 
 
 def waiting(db: Database, key: str) -> list[Entry]:
