@@ -14,7 +14,7 @@ from buzzactors.buzz.options import BuzzOptions
 from buzzactors.buzz.origin import Origin
 from buzzactors.buzz.rules import FilterFailed
 from buzzactors.chat.intake import Etiquette
-from buzzactors.store import admission, inbox
+from buzzactors.store import admission, inbox, sessions
 from buzzactors.store.actor import Store
 from buzzactors.store.admission import NO_MENTION
 from buzzactors.store.records import (
@@ -106,7 +106,7 @@ class Gates:
         self, event: Event, channel: Channel, *, edited: bool = False
     ) -> Message | Ignored:
         options, origin = self._options, Origin.of_event(event, channel)
-        key = origin.key(options.session_policy)
+        key = await self._key(origin)
         addressed = channel.is_dm or self._me in event.values("p")
         if event.created_at < self._first_start:
             return Ignored(event.id, key, "dated before the first start", from_bot=None)
@@ -114,7 +114,7 @@ class Gates:
             return Ignored(event.id, key, "our own message", from_bot=None)
         if is_notice(event):
             return Ignored(event.id, "buzz", "another bridge's notice", from_bot=None)
-        author = self._speaker(event)
+        author, in_thread = self._speaker(event), key != origin.channel_key
         message = Message(
             event.id,
             key,
@@ -124,7 +124,9 @@ class Gates:
             place=origin.anchor or channel.id,
             batch=f"{origin.anchor or channel.id}:{author}",
             channel=channel.id,
-            in_thread=key != origin.channel_key,
+            in_thread=in_thread,
+            parent_key=origin.channel_key if in_thread else "",
+            root=event.id if options.session_policy == "conversation" and not in_thread else "",
             from_owner=event.pubkey == options.owner,
             attachments=media.attachments(event),
             detail=origin.to_json(),
@@ -161,6 +163,15 @@ class Gates:
             words = f"⚠️ That message is over the limit of {MAX_TEXT >> 10} KiB. Send it as a file."
             return attrs.evolve(message, text="", command=Command("say", words))
         return message
+
+    async def _key(self, origin: Origin) -> str:
+        policy = self._options.session_policy
+        if policy == "thread" and origin.is_dm and origin.root:
+            # A thread that has a session keeps it, although a DM's other threads share the DM's.
+            own = origin.key("conversation")
+            if (await self._store.read(sessions.load, own)).session_id:
+                return own
+        return origin.key(policy)
 
     async def _ignored(
         self, message: Message, channel: Channel, reason: str, addressed: bool

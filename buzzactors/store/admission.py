@@ -79,10 +79,15 @@ def _is_new(db: Database, arrival: Message | Ignored) -> bool:
 
 
 def _on_its_terms(db: Database, message: Message) -> Message | Ignored:
-    if (terms := message.terms) is None:
-        return message
-    if terms.following and not _is_for_us(db, message, terms.following):
+    terms = message.terms
+    if terms and terms.following and not _is_for_us(db, message, terms.following):
         return Ignored(message.id, message.key, NO_MENTION, from_bot=message.from_bot)
+    if message.parent_key and _is_under_unanswered_question(db, message):
+        message = attrs.evolve(
+            message, key=message.parent_key, parent_key="", in_thread=False, root=message.place
+        )
+    if terms is None:
+        return message
     message = attrs.evolve(message, terms=None)
     turns = bot_turns(db, message.key) if message.from_bot else 0
     if turns > terms.max_bot_turns:
@@ -92,6 +97,21 @@ def _on_its_terms(db: Database, message: Message) -> Message | Ignored:
         words = f"⚠️ Bot turn limit reached ({turns}/{turns}). I go on once a person speaks here."
         return attrs.evolve(message, text="", command=Command("say", words, urgent=False))
     return message
+
+
+def _is_under_unanswered_question(db: Database, message: Message) -> bool:
+    """Until the channel's session has dealt with a question, replies under it go there too."""
+    query = "SELECT state FROM inbox WHERE id = ? AND key = ? AND NOT urgent"
+    state = db.value(query, message.place, message.parent_key)
+    if state in (None, "ignored"):
+        return False
+    return state == "waiting" or bool(
+        db.value(
+            "SELECT 1 FROM inbox INDEXED BY inbox_waiting WHERE key = ? AND state = 'waiting' "
+            "AND urgent = 0 AND json_extract(body, '$.place') = ? LIMIT 1",
+            *(message.parent_key, message.place),
+        )
+    )
 
 
 def _is_for_us(db: Database, message: Message, following: Following) -> bool:

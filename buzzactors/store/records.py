@@ -60,12 +60,15 @@ class Message:
     batch: str = ""  # waiting neighbours with the same batch share a turn; empty for none
     channel: str = ""  # the chat's id for it; of a thread, its parent's
     in_thread: bool = False
+    parent_key: str = ""  # of a thread: its channel's conversation, if that can have a session
+    root: str = ""  # set if replies under this message will get a session of their own
     trusted: bool = False  # the agent's tools may run for it without asking
     from_owner: bool = False
     from_bot: bool = False
     command: Command | None = None
     attachments: tuple[Attachment, ...] = ()
     terms: Terms | None = None
+    work: str = ""  # of a root: what the agent did for it, to tell those replies' session
     detail: Json = attrs.field(factory=dict, eq=False)  # its chat's own business
 
 
