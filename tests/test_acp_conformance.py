@@ -17,11 +17,12 @@ async def test_an_agent_on_the_official_sdk(owner, live):
     live.settings |= {"agent_args": SDK_AGENT, "model": "large", "mcp_command": "mcp"}
     room = await owner.create_channel("c", live.bot.public)
     await live.start()
-    first = await live_ask(owner, live, room, "hi")
+    root = await owner.say(room, "topic")
+    first = await live_ask(owner, live, room, "hi", under=root)
     await live.kill()
     await live.start()
     assert first.endswith(" yes")
-    assert await live_ask(owner, live, room, "again") == first
+    assert await live_ask(owner, live, room, "again", under=root) == first
     assert "warning" not in live.log
 
 

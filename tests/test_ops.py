@@ -137,7 +137,7 @@ async def test_retry_resends_a_refused_reply_without_a_new_turn(harness, room):
 
 async def test_the_commands(owner, live):
     live.state_dir = live.settings["state_dir"] = live.state_dir / ("a-long-name-" * 10)
-    live.settings["http"] = "127.0.0.1:0"
+    live.settings |= {"http": "127.0.0.1:0", "session_policy": "conversation"}
     room = await owner.create_channel("c", live.bot.public)
 
     async def run(*args):

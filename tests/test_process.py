@@ -53,12 +53,12 @@ async def test_fault_2_conversations_survive_kill_9_and_sigterm_exits_0(owner, l
     await live.start()
     dm = await owner.open_dm(live.bot.public)
     assert (await live_answer(owner, await owner.say(dm, "fig"), within=5)).thread_root == ""
-    await live_ask(owner, live, a, "apple")
-    await live_ask(owner, live, b, "pear")
-    cut_off = await owner.say(a, "sleep:1", to=live.bot.public)
+    apple = await live_answer(owner, await owner.say(a, "apple", to=live.bot.public))
+    pear = await live_answer(owner, await owner.say(b, "pear", to=live.bot.public))
+    cut_off = await owner.say(a, "sleep:1", to=live.bot.public, under=apple)
     await eventually(lambda: f"turn {cut_off.id}" in live.log)
     await live.kill()
-    while_down = await owner.say(b, "missed", to=live.bot.public)
+    while_down = await owner.say(b, "missed", to=live.bot.public, under=pear)
     await live.start()
     assert (await live_answer(owner, cut_off)).content.endswith("Earlier in this session: apple")
     assert (await live_answer(owner, while_down)).content.endswith("Earlier in this session: pear")
@@ -139,9 +139,7 @@ async def test_a_second_instance_and_another_identity_are_refused(live):
 
 
 def test_the_demo_answers_piped_lines_through_kills():
-    lines = (
-        "plum\n/room other\nfig\n/kill agent\n/kill service\n/room general\nagain\n/thread\ndeep"
-    )
+    lines = "plum\n/room other\nfig\n/kill agent\n/kill service\n/room general\nagain\n/top\nnew"
     demo = subprocess.run(
         [sys.executable, "-m", "buzzactors", "demo"],
         input=lines,
@@ -151,4 +149,4 @@ def test_the_demo_answers_piped_lines_through_kills():
     )
     assert (demo.returncode, demo.stderr) == (0, "")
     assert "You said: again\nEarlier in this session: plum\n" in demo.stdout
-    assert demo.stdout.endswith("bot: You said: deep\n")
+    assert demo.stdout.endswith("bot: You said: new\n")

@@ -9,7 +9,7 @@ from collections import Counter
 import pytest
 import trio
 
-from tests.helpers import eventually, live_answer, live_ask
+from tests.helpers import eventually, live_answer
 
 
 @pytest.mark.slow
@@ -41,14 +41,14 @@ async def test_1000_messages_through_50_sigkills(owner, live):
 async def test_a_disk_that_takes_no_more_is_outlived(owner, live):
     room = await owner.create_channel("c", live.bot.public)
     await live.start()
-    await live_ask(owner, live, room, "plum")
+    first = await live_answer(owner, await owner.say(room, "plum", to=live.bot.public))
     unlimited = resource.RLIM_INFINITY
     try:
         # The log is still shorter than this, and the write-ahead log longer.
         resource.prlimit(live.process.pid, resource.RLIMIT_FSIZE, (8000, unlimited))
     except PermissionError:
         pytest.skip("this user may not set another process's limits")
-    asked = await owner.say(room, "while full", to=live.bot.public)
+    asked = await owner.say(room, "while full", to=live.bot.public, under=first)
     await eventually(lambda: "cannot write to the disk" in live.log)
     assert await owner.replies_to(asked) == []
     resource.prlimit(live.process.pid, resource.RLIMIT_FSIZE, (unlimited, unlimited))

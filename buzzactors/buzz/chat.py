@@ -80,7 +80,9 @@ class Buzz(Chat):
         self, message: Message, ids: Sequence[str] | None, *, lost: bool
     ) -> list[Said]:
         origin = Origin.of(message)
-        if origin.root or origin.is_dm or (lost and message.key == origin.channel_key):
+        if lost and message.in_thread and not origin.root:  # It is its own thread's root.
+            origin = attrs.evolve(origin, root=origin.event_id)
+        if origin.root or origin.is_dm or lost:
             return await recall(self._relay, origin, ids)
         return []
 

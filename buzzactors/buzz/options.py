@@ -109,9 +109,10 @@ class BuzzOptions:
         "What a message does during a turn: steer, queue, interrupt or owner-interrupt.",
     )
     session_policy: str = setting(
-        "conversation",
-        s.choice("conversation", "channel", "thread"),
-        "What shares a session: conversation, channel or thread.",
+        "",
+        s.choice("thread", "conversation", "channel"),
+        "What shares a session: thread, conversation or channel. Unset: thread, or conversation "
+        "if the agent's arguments have OpenClaw's --session agent:<id>:….",
     )
     context_message_limit: int = setting(12, s.whole(0, 100), "Earlier messages shown as context.")
     replay_floor: int = setting(

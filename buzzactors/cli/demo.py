@@ -14,9 +14,9 @@ from buzzactors.testing.live import LiveService, agent_settings, live_relay
 from buzzactors.testing.users import User
 
 HELP = """\
-Type a message, or:
+Type a message. In a channel it opens a thread, which is one session, and you go on there. Or:
   /room NAME     go to a channel, making it if need be    /dm       write a direct message
-  /thread        reply in the last message's thread       /top      leave the thread
+  /thread        go back to the channel's last thread     /top      leave the thread
   /kill agent    kill -9 the agent                        /sessions show thread_map.json
   /kill service  kill -9 the service and start it again   /quit
 !status, !rotate and !cancel go to the bot, as they would on Buzz."""
@@ -82,6 +82,7 @@ class _Terminal:
             return click.echo(f"The relay refused that: {refusal}")
         if not self._thread:
             self._last[self._room] = asked
+            self._thread = None if self._room == "DM" else asked
         with trio.move_on_after(ANSWER_TIMEOUT):
             while not (replies := await self._owner.replies_to(asked)):
                 await trio.sleep(0.02)
@@ -94,7 +95,8 @@ class _Terminal:
         owner, service = self._owner, self._service
         match command, argument:
             case "room", name if name:
-                self._room, self._thread = f"#{name.lstrip('#')}", None
+                self._room = f"#{name.lstrip('#')}"
+                self._thread = self._last.get(self._room)
                 if self._room not in self._rooms:
                     self._rooms[self._room] = await owner.create_channel(name, service.bot.public)
             case "dm", _:

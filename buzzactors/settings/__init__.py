@@ -60,7 +60,7 @@ def load(flags: Mapping[str, object], env: Mapping[str, str]) -> Settings:
     file = _config_file(Sources(flags, env))
     sources = Sources(flags, env, _settings_in(file))
     service, agent = sources.read(ServiceOptions), agent_options(sources)
-    discord, buzz = openab.discord_options(file, env), _buzz_options(sources, file)
+    discord, buzz = openab.discord_options(file, env), _buzz_options(sources, file, agent)
     if not buzz and not discord:
         raise Misconfigured(
             "BUZZ_PRIVATE_KEY is not set; give the bot's key as hex or nsec, or --private-key-file"
@@ -173,7 +173,7 @@ def _with_key(sources: Sources) -> Sources:
     return attrs.evolve(sources, flags={**sources.flags, "private_key_file": str(found[0])})
 
 
-def _buzz_options(sources: Sources, file: ConfigFile) -> BuzzOptions | None:
+def _buzz_options(sources: Sources, file: ConfigFile, agent: AgentOptions) -> BuzzOptions | None:
     given = _with_key(sources).given(BuzzOptions)
     try:
         buzz = BuzzOptions(
@@ -186,6 +186,10 @@ def _buzz_options(sources: Sources, file: ConfigFile) -> BuzzOptions | None:
             log.warning("without a Buzz key these have no effect: %s", ", ".join(given))
         return None
     secrets.register(buzz.keys.secret.hex(), buzz.keys.nsec)
+    if not buzz.session_policy:
+        # OpenClaw files its histories under our keys, so those of buzz-acp are kept for it.
+        policy = "conversation" if quirks.agent_id(agent.agent_args) else "thread"
+        buzz = attrs.evolve(buzz, session_policy=policy)
     return buzz.checked()
 
 
