@@ -41,6 +41,7 @@ class Usage:
 class Tool:
     title: str
     status: str  # pending, in_progress, completed or failed
+    output: str = ""  # its beginning
 
     @property
     def running(self) -> bool:

@@ -7,10 +7,11 @@ from typing import TypeGuard
 import attrs
 
 from buzzactors.acp.messages import File, Tool, Usage
-from buzzactors.base.text import Json, dig, file_name, objects, one_line, well_formed
+from buzzactors.base.text import Json, dig, file_name, objects, one_line, to_json, well_formed
 
 MAX_ANSWER = 4 * 2**20  # characters
 MAX_TOOLS = 1000  # remembered at once
+MAX_TOOL_OUTPUT = 1000  # characters of each
 MAX_FILES, MAX_FILE_BYTES = 10, 25 * 2**20
 FILE_LIMITS = f"{MAX_FILES} files, of {MAX_FILE_BYTES >> 20} MiB in all"
 TAIL = 2000
@@ -101,9 +102,20 @@ class Transcript:
         unseen = Tool("tool", "pending" if update["sessionUpdate"] == "tool_call" else "completed")
         known = self.tools.get(id, unseen)
         title = well_formed(str(update.get("title") or known.title)[:500])
-        self.tools[id] = Tool(title, str(update.get("status") or known.status))
+        output = well_formed(_output(update)[:MAX_TOOL_OUTPUT]) or known.output
+        self.tools[id] = Tool(title, str(update.get("status") or known.status), output)
         if len(self.tools) > MAX_TOOLS:
             del self.tools[next(iter(self.tools))]
+
+
+def _output(update: Json) -> str:
+    texts = [dig(item, "content", "text") for item in objects(update.get("content"))]
+    if text := "\n".join(text for text in texts if isinstance(text, str)):
+        return text
+    raw = update.get("rawOutput")
+    if raw is None:
+        return ""
+    return raw if isinstance(raw, str) else to_json(raw)
 
 
 class Meter:

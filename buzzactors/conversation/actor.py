@@ -9,7 +9,7 @@ import trio
 from buzzactors.acp import messages as acp
 from buzzactors.acp.messages import Ended, Ending, Opened, SessionLost, Usage
 from buzzactors.actors import Mailbox, Node, Stop
-from buzzactors.conversation import budget, commands, opening, verdicts, workspace
+from buzzactors.conversation import budget, commands, handover, opening, verdicts, workspace
 from buzzactors.conversation import lifecycle as life
 from buzzactors.conversation.approvals import Approvals
 from buzzactors.conversation.ledger import Ledger, is_stale
@@ -240,6 +240,7 @@ class Conversation:
     async def _perform(self, effect: Effect, event: Event) -> None:
         match effect, event:
             case Effect.OPEN, _ if self._child is not None:
+                await self._inherit_model(self._work[-1])
                 self._opening = trio.CancelScope()
                 self._jobs.start_soon(self._open, self._opening, self._work[-1], self._child)
             case Effect.REMEMBER, Opened():
@@ -275,6 +276,10 @@ class Conversation:
                     self._postponed.append(event)
             case _:
                 raise life.IllegalMove(f"{effect.name} cannot follow {event}")
+
+    async def _inherit_model(self, entry: Entry) -> None:
+        store, ledger = self._around.store, self._ledger
+        ledger.change(model=await handover.inherited_model(store, entry.message, ledger.session))
 
     async def _open(self, scope: trio.CancelScope, entry: Entry, child: int) -> None:
         with scope:

@@ -10,6 +10,7 @@ from buzzactors.acp.messages import Ended
 from buzzactors.base.clock import now, span
 from buzzactors.base.secrets import redact
 from buzzactors.chat.interface import Chat, Reply
+from buzzactors.conversation import handover
 from buzzactors.conversation.verdicts import EXPIRED, Settle
 from buzzactors.store import inbox, outbox, sessions, turns
 from buzzactors.store.actor import Store
@@ -84,10 +85,14 @@ class Ledger:
                 choices=how.choices,
             )
             posts = await self._chat.compose(reply) if last.message.place else []
+            work = handover.work_done(ended, last.message) if ended else ""
+            roots = {entry.message.root for entry in group}
             for is_command in {bool(entry.message.command) for entry in group}:
                 ids = [e.message.id for e in group if bool(e.message.command) == is_command]
                 state = "obeyed" if is_command and not ended else how.state
-                outcomes.append(Outcome(ids, state, how.reason, reply.id, posts))
+                outcomes.append(
+                    Outcome(ids, state, how.reason, reply.id, posts, roots=roots, work=work)
+                )
         await self._finish(outcomes, event or how.state, how.reason)
 
     async def settle_stale(self, max_age: float, started_at: float) -> None:

@@ -14,7 +14,7 @@ from buzzactors.base.clock import now
 from buzzactors.base.text import Json, file_name
 from buzzactors.chat import attachments
 from buzzactors.chat.interface import Chat, Parcel, Policy, Question, Said
-from buzzactors.conversation import workspace
+from buzzactors.conversation import handover, workspace
 from buzzactors.conversation.seats import SUSPECT_AT
 from buzzactors.conversation.surroundings import Surroundings, TurnReport
 from buzzactors.conversation.verdicts import MAX_ATTEMPTS
@@ -79,6 +79,10 @@ class Turn:
         try:
             with self._preparing:
                 context = await self._context(session)
+                if self._chat.policy.context_limit:
+                    context += await handover.earlier_work(
+                        self._around.store, messages[-1], session
+                    )
                 parcels = await self._unpack(messages)
                 question = Question(messages, context, self.resumed, superseded, parcels=parcels)
                 wording = await self._chat.word(question)

@@ -84,7 +84,12 @@ def _on_its_terms(db: Database, message: Message) -> Message | Ignored:
         return Ignored(message.id, message.key, NO_MENTION, from_bot=message.from_bot)
     if message.parent_key and _is_under_unanswered_question(db, message):
         message = attrs.evolve(
-            message, key=message.parent_key, parent_key="", in_thread=False, root=message.place
+            message,
+            key=message.parent_key,
+            parent_key="",
+            in_thread=False,
+            root=message.place,
+            batch=f"under:{message.batch}",  # The question itself starts at once, and alone.
         )
     if terms is None:
         return message

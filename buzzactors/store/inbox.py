@@ -132,6 +132,19 @@ def withdraw(db: Database, key_pattern: str, reason: str) -> None:
         db.announce(InboxChanged(key))
 
 
+def message(db: Database, id: str) -> Message | None:
+    """None unless it was admitted."""
+    body = db.value("SELECT body FROM inbox WHERE id = ?", id)
+    return records.load(body, Message) if body else None
+
+
+def add_work(db: Database, roots: Iterable[str], work: str) -> None:
+    for root in roots:
+        if asked := message(db, root):
+            asked = attrs.evolve(asked, work=f"{asked.work}\n{work}".lstrip())
+            db.execute("UPDATE inbox SET body = ? WHERE id = ?", (records.dump(asked), root))
+
+
 def last_asked(db: Database, key: str) -> Message | None:
     """The newest message of a conversation that was put to the agent."""
     body = db.value(

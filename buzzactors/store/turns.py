@@ -1,6 +1,6 @@
 """The two transactions of a turn: one before the agent hears of it, one for its outcome."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import attrs
 
@@ -17,6 +17,8 @@ class Outcome:
     reason: str
     reply: str
     posts: Sequence[Json]
+    roots: Collection[str] = ()
+    work: str = ""  # to be kept with those messages
 
 
 def attempt(
@@ -32,4 +34,6 @@ def finish(
     for outcome in outcomes:
         if inbox.settle(db, outcome.ids, outcome.state, outcome.reason, outcome.reply):
             outbox.add(db, session.key, outcome.reply, outcome.posts)
+            if outcome.work:
+                inbox.add_work(db, outcome.roots, outcome.work)
     sessions.save(db, session, event, detail)
