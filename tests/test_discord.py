@@ -324,7 +324,10 @@ async def test_openab_9_menus_answer_in_mid_turn_and_cancel_all_empties_the_queu
     assert "Cancelled" in (await use({"name": "cancel-all"}))["content"]
     await trio.sleep(200)
     assert (said(discord, thread), texts(harness)) == (
-        ["Cancelled. The session is kept."],
+        [
+            "Cancelled. The session is kept.",
+            f"<@{discord.owner['id']}>: This conversation now uses `m3`.",
+        ],
         ["sleep:100"],
     )
     assert {

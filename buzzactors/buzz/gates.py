@@ -5,7 +5,7 @@ import re
 import attrs
 
 from buzzactors.base.text import one_line, well_formed
-from buzzactors.buzz import media
+from buzzactors.buzz import controls, media
 from buzzactors.buzz.channels import Channel
 from buzzactors.buzz.events import DELETIONS, OUR_TAG, SPEECH_KINDS, Event, Kind, is_notice
 from buzzactors.buzz.keys import is_hex_id
@@ -31,13 +31,7 @@ from buzzactors.store.records import (
 MAX_BOT_TURNS = 10
 MAX_TEXT = 256 * 1024
 
-_COMMANDS = {
-    "cancel": "cancel", "rotate": "reset", "shutdown": "shutdown", "status": "status",
-    "model": "model", "approve": "approve", "deny": "deny",
-}  # fmt: skip
-_COMMAND = re.compile(r"!(cancel|rotate|shutdown|status|approve|deny|model(?:[ \t]+(\S+))?)")
 _MENTION = r"nostr:n(?:pub|profile)1\w+|@\S+"
-_ABOUT_A_TURN = ("cancel", "approve", "deny")
 
 
 def without_leading_mentions(text: str, names: tuple[str, ...]) -> str:
@@ -131,8 +125,8 @@ class Gates:
             attachments=media.attachments(event),
             detail=origin.to_json(),
         )
-        if not edited and (command := await self._as_command(message, event, origin, addressed)):
-            return command
+        if not edited and (control := await self._as_control(message, event, channel, addressed)):
+            return control
         # A reply tags the author of its parent, who is then the one addressed.
         for_nobody = set(event.values("p")) <= {author}
         may_follow = self._etiquette.follow_threads and bool(origin.root) and for_nobody
@@ -206,36 +200,53 @@ class Gates:
             return owners[0]
         return event.pubkey
 
-    async def _as_command(
-        self, message: Message, event: Event, origin: Origin, addressed: bool
-    ) -> Message | None:
+    def _control_in(self, message: Message, event: Event) -> Command | None:
+        """Only `!cancel` is a control from anyone but the owner."""
         text = event.content.strip()
-        if (
-            not message.from_owner
-            or event.kind not in SPEECH_KINDS
-            or len(text) > 500
-            or "!" not in text
-        ):
+        if event.kind not in SPEECH_KINDS or len(text) > 500 or "!" not in text:
+            return None
+        if not message.from_owner and not text.endswith("!cancel"):
             return None
         me = self._lookups.person(self._me)
         if (
             me is None
             and text.startswith("@")
-            and not _COMMAND.fullmatch(without_leading_mentions(text, ()))
+            and not controls.parse(without_leading_mentions(text, ()))
         ):
             raise NeedsLookup(profile=self._me)  # our name may be several words
         names = (me.name if me else "", self._options.display_name, self._options.session_title)
-        if not (found := _COMMAND.fullmatch(without_leading_mentions(text, names))):
+        command = controls.parse(without_leading_mentions(text, names))
+        return command if command and (message.from_owner or command.name == "cancel") else None
+
+    async def _as_control(
+        self, message: Message, event: Event, channel: Channel, addressed: bool
+    ) -> Message | None:
+        if not (command := self._control_in(message, event)):
             return None
-        name, key = _COMMANDS[found[1].split()[0]], message.key
-        if name in _ABOUT_A_TURN:
-            running = await self._store.read(inbox.running, f"{origin.channel_key}*")
-            # Under a top-level question, the turn in view belongs to the channel's conversation.
-            in_view = [m.key for m in running if m.key == key or m.place == message.place]
-            key = key if key in in_view or not in_view else in_view[0]
-            addressed |= name != "cancel" and bool(in_view) and not event.has("p")
-        command = Command(name, found[2] or "")
-        return attrs.evolve(message, key=key, trusted=True, command=command) if addressed else None
+        if not addressed and not await self._answers_our_request(command, message, event, channel):
+            return None
+        try:
+            trusted = message.from_owner or self._trust(message.author, channel)
+        except _Refusal:
+            return None
+        control = attrs.evolve(message, trusted=trusted, command=command)
+        return await controls.routed(self._store, control)
+
+    async def _answers_our_request(
+        self, command: Command, message: Message, event: Event, channel: Channel
+    ) -> bool:
+        """`!approve` and `!deny` need no mention where we have been asked something."""
+        if command.name not in ("approve", "deny"):
+            return False
+        origin = Origin.of(message)
+        questions = await controls.unanswered(self._store, origin)
+        if origin.root:
+            ours = await self._store.read(admission.is_involved, message.key, origin.root)
+        else:
+            ours = any(not Origin.of(question).root for question in questions)
+        # A reply tags the author of its parent, so only another bot's tag makes it theirs.
+        others = set(event.values("p")) - {question.author for question in questions}
+        return ours and not any(self._is_bot(key, channel) for key in others if is_hex_id(key))
 
     def _matching_rule(
         self, event: Event, channel: Channel, addressed: bool, may_follow: bool

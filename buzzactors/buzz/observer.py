@@ -126,7 +126,9 @@ class Observer:
     async def _cancel(self, id: str, channel: str) -> Json:
         running = {m.key: m for m in await self._store.read(inbox.running, keys_in(channel))}
         cancels = [
-            attrs.evolve(message, id=f"{id}:{key}", text="", command=Command("cancel"))
+            attrs.evolve(
+                message, id=f"{id}:{key}", text="", trusted=True, command=Command("cancel")
+            )
             for key, message in running.items()
         ]
         await admit(self._store, cancels)

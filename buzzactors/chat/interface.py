@@ -67,6 +67,7 @@ class Reply:
     files: tuple[File, ...] = ()
     reaction: str = ""  # an emoji to put on the message, in place of a post
     choices: Choices | None = None  # what a command offers, for chats that have menus
+    public: bool = False  # it must show in the conversation, even if its command was private
     asks_approval: bool = False
 
 

@@ -9,7 +9,7 @@ import trio
 from buzzactors.acp import messages as acp
 from buzzactors.acp.messages import Ended, Ending, Opened, SessionLost, Usage
 from buzzactors.actors import Mailbox, Node, Stop
-from buzzactors.conversation import budget, commands, handover, opening, verdicts, workspace
+from buzzactors.conversation import budget, commands, handover, opening, roles, verdicts, workspace
 from buzzactors.conversation import lifecycle as life
 from buzzactors.conversation.approvals import Approvals
 from buzzactors.conversation.ledger import Ledger, is_stale
@@ -127,28 +127,46 @@ class Conversation:
     def _next_command(self, queue: Queue) -> Entry | None:
         in_its_turn = [] if queue.started or self._turn else queue.fresh[:1]
         has_session = self._state in (State.READY, State.BUSY)
+        postponed = [e.command for e in self._postponed if isinstance(e, life.Cancel | life.Reset)]
         for entry in queue.commands + in_its_turn:
             command = entry.message.command
             if not command or (command.name in commands.CHOOSERS and not has_session):
                 continue
-            if (
-                life.Cancel(entry) not in self._postponed
-                and life.Reset(entry) not in self._postponed
-            ):
+            if entry not in postponed:
                 return entry
         return None
 
     async def _obey(self, entry: Entry) -> None:
         assert entry.message.command
         name = entry.message.command.name
-        if name in ("cancel", "reset"):
-            return await self._step(life.Cancel(entry) if name == "cancel" else life.Reset(entry))
+        if name == "cancel":
+            return await self._cancel(entry)
+        if name in ("reset", *commands.CHOOSERS) and not entry.message.trusted:
+            waiting = await self._around.store.read(inbox.waiting, self._key)
+            if refusal := roles.refusal(entry.message, self._ledger.session, waiting):
+                return await self._refuse(entry, refusal)
+        if name == "reset":
+            return await self._step(life.Reset(entry))
         confirmation = await commands.carry_out(
             entry, self._around, self._ledger, self._state, self._approvals
         )
         await self._ledger.settle([entry], confirmation, name)
         if name == "shutdown" and not commands.is_from_before_start(entry, self._around):
             self._around.shut_down()
+
+    async def _cancel(self, command: Entry) -> None:
+        waiting = await self._around.store.read(inbox.waiting, self._key)
+        targets = roles.to_cancel(command, waiting)
+        seqs = frozenset(entry.seq for entry in targets)
+        if not targets and not command.message.trusted and waiting:
+            await self._refuse(command, roles.NOT_YOUR_TURN)
+        elif any(entry.seq in seqs for entry in (self._turn.entries if self._turn else self._work)):
+            await self._step(life.Cancel(command, seqs))
+        else:
+            await self._confirm_cancel(command, targets)
+
+    async def _refuse(self, command: Entry, words: str) -> None:
+        await self._ledger.settle([command], Settle("obeyed", words, "a guest may not"), "refuse")
 
     async def _take_up(self, queue: Queue) -> bool:
         """Move the work at the front one step nearer its turn. Returns whether to look again."""
@@ -208,11 +226,14 @@ class Conversation:
         if self._postponed or not (new := turn.could_take(queue)):
             return
         mode, first = self._chat.policy.mid_turn, new[0].message
-        # A stranger's words must not ride on the permissions of a turn that is under way.
-        if mode == "steer" and turn.steerable and (first.trusted or not turn.trusted):
+        # A guest's words must neither stop another's turn nor ride on its permissions.
+        if not all(roles.may_join(entry.message, turn.entries) for entry in new):
+            return
+        if mode == "steer" and turn.steerable:
             if any(entry.message.attachments for entry in new):
                 return  # fetching them here would keep the controls waiting
             seen = [attrs.evolve(entry, attempts=1) for entry in new]
+            self._add_people(new)
             await self._ledger.record("steer", new[-1].message.id, seen)
             if not await turn.steer(seen):
                 await self._ledger.record("wait", "the agent takes no steering now", new)
@@ -267,8 +288,8 @@ class Conversation:
             case Effect.SUSPEND, _:
                 self._ledger.change(state="closed")
                 await self._ledger.note(_SUSPENDED_AS[type(event)])
-            case Effect.DROP, life.Cancel(command):
-                await self._drop(command)
+            case Effect.DROP, life.Cancel(command, targets):
+                await self._drop(command, targets)
             case Effect.FORGET, life.Reset(command):
                 await self._forget(command)
             case Effect.POSTPONE, _:
@@ -314,6 +335,7 @@ class Conversation:
         self._approvals = Approvals(self._around, self._chat, ledger, turn)
         self._superseded = False
         ledger.change(state="busy", cut_off=True)
+        self._add_people(turn.entries)
         await ledger.record(
             "continue" if turn.resumed else "turn", turn.entries[-1].message.id, turn.entries
         )
@@ -324,6 +346,10 @@ class Conversation:
             self._mailbox.nudge(life.TurnEnded(ended))
 
         self._jobs.start_soon(run, ledger.session)
+
+    def _add_people(self, entries: Sequence[Entry]) -> None:
+        authors = [entry.message.author for entry in entries]
+        self._ledger.change(people=roles.with_people(self._ledger.session, authors))
 
     async def _end_turn(self, ended: Ended) -> None:
         assert self._turn
@@ -377,19 +403,13 @@ class Conversation:
                     await self._around.directory.send(Convicted())
                 return verdict.state
 
-    async def _before(self, command: Entry) -> list[Entry]:
-        """What a cancel or reset puts an end to: the turn at the front, or on request all."""
-        assert command.message.command
-        self._retry_at, self._failures, self._superseded = math.inf, 0, False
-        if command.message.command.argument == "all":
-            entries = await self._around.store.read(inbox.waiting, self._key)
-        else:
-            queue = await self._ledger.queue()
-            entries = next_batch(queue, self._chat.policy, superseded=False)
-        return [e for e in entries if e.seq < command.seq and not e.message.command]
+    async def _drop(self, command: Entry, targets: frozenset[int]) -> None:
+        """The turn may have ended by itself meanwhile, and the next one is not the cancel's."""
+        self._start_afresh()
+        waiting = await self._around.store.read(inbox.waiting, self._key)
+        await self._confirm_cancel(command, [entry for entry in waiting if entry.seq in targets])
 
-    async def _drop(self, command: Entry) -> None:
-        dropped = await self._before(command)
+    async def _confirm_cancel(self, command: Entry, dropped: list[Entry]) -> None:
         words = "Cancelled. The session is kept." if dropped else "Nothing was running here."
         await self._ledger.settle([*dropped, command], Settle("cancelled", words), "cancel")
 
@@ -400,9 +420,13 @@ class Conversation:
         )
         if command is None:
             return await ledger.record("reset", "--max-turns-per-session")
-        dropped = await self._before(command)
-        ledger.change(reset_seq=command.seq)
+        self._start_afresh()
+        dropped = roles.to_reset(command, await self._around.store.read(inbox.waiting, self._key))
+        ledger.change(reset_seq=command.seq, people=())
         words = "Session reset: the next message here starts a new, empty one."
         if dropped:
             words += f" Unanswered messages cancelled: {len(dropped)}."
-        await ledger.settle([*dropped, command], Settle("cancelled", words), "reset")
+        await ledger.settle([*dropped, command], Settle("cancelled", words, public=True), "reset")
+
+    def _start_afresh(self) -> None:
+        self._retry_at, self._failures, self._superseded = math.inf, 0, False

@@ -5,14 +5,14 @@ from contextlib import suppress
 from buzzactors.acp.messages import Choices, Choose
 from buzzactors.actors import ActorDied
 from buzzactors.base.text import one_line
-from buzzactors.conversation import budget
+from buzzactors.conversation import budget, roles
 from buzzactors.conversation.approvals import Approvals
 from buzzactors.conversation.ledger import Ledger
 from buzzactors.conversation.lifecycle import State
 from buzzactors.conversation.surroundings import Surroundings
 from buzzactors.conversation.verdicts import Settle
 from buzzactors.store import admission, inbox
-from buzzactors.store.records import Entry
+from buzzactors.store.records import Entry, Message
 
 # Commands that choose a setting, with the categories that agents file it under.
 CHOOSERS = {"model": ("model",), "mode": ("agent", "mode")}
@@ -32,7 +32,7 @@ async def carry_out(
     command = entry.message.command
     assert command
     if command.name in CHOOSERS:
-        return await _choose(around, ledger, command.name, command.argument)
+        return await _choose(around, ledger, entry.message)
     return Settle("obeyed", await _words(entry, around, ledger, state, approvals))
 
 
@@ -67,7 +67,9 @@ def is_from_before_start(entry: Entry, around: Surroundings) -> bool:
     return entry.received_at < around.started_at or entry.message.sent_at < int(around.started_at)
 
 
-async def _choose(around: Surroundings, ledger: Ledger, what: str, value: str) -> Settle:
+async def _choose(around: Surroundings, ledger: Ledger, control: Message) -> Settle:
+    assert control.command
+    what, value, author = control.command.name, control.command.argument, control.author
     choices: Choices | None = None
     with suppress(ActorDied):
         for category in CHOOSERS[what]:
@@ -77,8 +79,8 @@ async def _choose(around: Surroundings, ledger: Ledger, what: str, value: str) -
     if choices is None:
         return Settle("obeyed", f"The agent offers no choice of {what}.")
     if value and value == choices.current:
-        ledger.change(**{what: value})
-        return Settle("obeyed", f"This conversation now uses `{value}`.")
+        ledger.change(**{what: value}, people=roles.with_people(ledger.session, [author]))
+        return Settle("obeyed", f"This conversation now uses `{value}`.", public=True)
     offered = ", ".join(f"`{name}`" for name in choices.offered[:MAX_LISTED])
     refusal = f"⚠️ The agent did not switch to `{one_line(value, 80)}`. " if value else ""
     words = f"{refusal}The {what} is `{choices.current or 'its default'}`. Available: {offered}."

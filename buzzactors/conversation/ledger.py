@@ -83,6 +83,7 @@ class Ledger:
                 from_agent=how.state == "answered",
                 files=ended.files if ended else (),
                 choices=how.choices,
+                public=how.public and len(groups) == 1,
             )
             posts = await self._chat.compose(reply) if last.message.place else []
             work = handover.work_done(ended, last.message) if ended else ""

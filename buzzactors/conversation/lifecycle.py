@@ -54,6 +54,7 @@ class Shutdown:
 @attrs.frozen
 class Cancel:
     command: Entry
+    targets: frozenset[int]  # their places in the inbox
 
 
 @attrs.frozen

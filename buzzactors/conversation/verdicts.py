@@ -46,6 +46,7 @@ class Settle:
     text: str
     reason: str = ""
     choices: Choices | None = None
+    public: bool = False  # everyone in the conversation must see it, not only a control's sender
 
 
 def verdict(ended: Ended, *, crashes: int, failures: int) -> Retry | Settle:

@@ -122,6 +122,9 @@ class Interactions:
             place=asked.id,
             channel=channel.home,
             in_thread=channel.is_thread,
+            trusted=self.gates.access.trusts(user.id),
+            from_owner=user.id in self.gates.access.owners,
+            private=channel.is_dm,
             command=command,
             detail=origin.to_json(),
         )
@@ -133,9 +136,6 @@ class Interactions:
             return "🚫 You cannot use this bot here."
         if command.name in ("approve", "deny") and user.id not in access.owners:
             return "🚫 Only an owner can answer that."
-        # Another mode may be one in which the agent stops asking.
-        if command.name == "mode" and command.argument and not access.trusts(user.id):
-            return "🚫 Only owners and listed users can change the mode."
         if not channel.is_thread and not channel.is_dm:
             return "Use this in one of my threads. Mention me to open one."
         return ""

@@ -69,7 +69,15 @@ class Poster:
         if origin.interaction:
             what = reply.to.command.name if reply.to.command else ""
             menu = interactions.menu(what, reply.choices, origin.page) if reply.choices else []
-            return [Letter(origin, {"content": parts[0], "components": menu, **allowed}).to_json()]
+            letters = [Letter(origin, {"content": parts[0], "components": menu, **allowed})]
+            if reply.public:  # Only its sender sees the response to a command.
+                body = {
+                    "content": f"<@{reply.to.author}>: {parts[0]}",
+                    **nonce(reply.id),
+                    **allowed,
+                }
+                letters.append(Letter(attrs.evolve(origin, interaction=""), body))
+            return [letter.to_json() for letter in letters]
         contents = [*((part, None) for part in parts), *(("", file) for file in files)]
         letters = [
             Letter(origin, {"content": part, **nonce(f"{reply.id}/{number}"), **allowed}, file)

@@ -47,9 +47,8 @@ async def _carry_out(health: Health, request: object) -> Json:
 async def _reset(health: Health, key: str) -> str:
     """Through the inbox like any reset, so it survives a kill. With no place, nothing is posted."""
     id = f"operator-{secrets.token_hex(8)}"
-    await admit(
-        health.store, [Message(id, key, "operator", "", now(), place="", command=Command("reset"))]
-    )
+    reset = Message(id, key, "operator", "", now(), "", trusted=True, command=Command("reset"))
+    await admit(health.store, [reset])
     while await health.store.read(inbox.still_waiting, [id]):
         await trio.sleep(0.02)
     return "Reset. The next message starts a new, empty session."

@@ -159,6 +159,13 @@ def running(db: Database, key_pattern: str) -> list[Message]:
     return [entry.message for entry in _entries(db.execute(query, (key_pattern,)))]
 
 
+def unanswered(db: Database, key_pattern: str) -> list[Message]:
+    """The newest that wait or run, newest first."""
+    query = f"{_ENTRY} WHERE state = 'waiting' AND +key GLOB ? ORDER BY seq DESC LIMIT 500"
+    messages = [entry.message for entry in _entries(db.execute(query, (key_pattern,)))]
+    return [message for message in messages if not message.command]
+
+
 def overheard(db: Database, key: str, after: int, before: int, limit: int) -> list[str]:
     """The newest messages between two places in the inbox that started no turn."""
     return db.column(

@@ -65,6 +65,7 @@ class Message:
     trusted: bool = False  # the agent's tools may run for it without asking
     from_owner: bool = False
     from_bot: bool = False
+    private: bool = False  # nobody but its author and we can be in its conversation
     command: Command | None = None
     attachments: tuple[Attachment, ...] = ()
     terms: Terms | None = None
@@ -123,6 +124,7 @@ class Session:
     reset_seq: int = 0  # nothing up to this place in the inbox is ever shown again
     heard_seq: int = 0  # the session has been shown the inbox up to here
     stale_notice_at: float = 0  # when its people last heard that messages had come too late
+    people: tuple[str, ...] = ()  # the first two whose work or choices it holds
     model: str = ""
     mode: str = ""
     input_tokens: int = 0

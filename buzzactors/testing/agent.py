@@ -115,7 +115,15 @@ class ScriptedAgent:
             "agentCapabilities": {"loadSession": True, "sessionCapabilities": {"close": {}}},
         }
     )
-    session_fields: Json = attrs.field(factory=dict)  # added to the result of new, load and resume
+    # These are added to the result of new, load and resume. Guests need a mode that asks first.
+    session_fields: Json = attrs.field(
+        factory=lambda: {
+            "modes": {
+                "currentModeId": "default",
+                "availableModes": [{"id": "default", "name": "Ask first"}],
+            }
+        }
+    )
     handlers: dict[str, Handler] = attrs.field(factory=dict)  # by method, in place of the usual
     saved: MutableMapping[str, list[str]] = attrs.field(factory=dict)
     received: list[Json] = attrs.field(factory=list)
