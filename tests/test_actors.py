@@ -90,3 +90,13 @@ async def test_actors_start_in_order_stop_in_reverse_and_are_killed_past_their_g
         await trio.testing.wait_all_tasks_blocked()
         stop.set()
     assert story == ["+a", "+b", "-b@2", "-a@3"]
+
+
+async def test_nudges_beyond_the_capacity_keep_their_order():
+    mailbox = Mailbox(4)
+    for number in range(10):
+        mailbox.nudge(number)
+    received = [(await mailbox.receive()).message]
+    mailbox.nudge(10)
+    received += [(await mailbox.receive()).message for _ in range(10)]
+    assert received == list(range(11))

@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Hashable
+from contextlib import suppress
 from typing import Any, Generic, TypeVar, cast
 
 import outcome
@@ -85,17 +86,13 @@ class Mailbox:
         """Never blocks and is never lost. Equal nudges that wait together count as one."""
         if message not in self._nudges:
             self._nudges.add(message)
-            letter = Letter(message, nudge=True)
-            try:
-                self._inlet.send_nowait(letter)
-            except trio.WouldBlock:
-                self._overflow.append(letter)
+            self._overflow.append(Letter(message, nudge=True))
+            self._refill()
 
     async def receive(self) -> Letter:
-        if self._overflow:
-            await trio.lowlevel.checkpoint()
-            return self._opened(self._overflow.popleft())
-        return self._opened(await self._outlet.receive())
+        letter = self._opened(await self._outlet.receive())
+        self._refill()
+        return letter
 
     async def receive_by(self, deadline: float) -> Letter | None:
         if deadline == math.inf:  # the usual case, and a cancel scope is not free
@@ -115,6 +112,13 @@ class Mailbox:
         """The actor is gone: fail every request that it took or that waits. Never blocks."""
         for letter in [*self.drain(), *self._unanswered]:
             letter.fail(ActorDied())
+
+    def _refill(self) -> None:
+        """Nudges that found no room take it as it comes free, in their order."""
+        with suppress(trio.WouldBlock):
+            while self._overflow:
+                self._inlet.send_nowait(self._overflow[0])
+                self._overflow.popleft()
 
     async def _put(self, letter: Letter) -> None:
         try:
