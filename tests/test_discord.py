@@ -276,7 +276,7 @@ async def test_openab_5_and_11_only_an_owners_button_for_this_question_approves(
     approve = {"custom_id": asking["components"][0]["components"][0]["custom_id"]}
     for data, by, words in (
         (approve, guest, "Only an owner"),
-        ({"custom_id": "approve old"}, None, "Nothing"),
+        ({"custom_id": "approve old"}, None, "does not count"),
         (approve, None, "Approved"),
     ):
         token = discord.interact(thread, data, by)

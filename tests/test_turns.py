@@ -208,19 +208,12 @@ async def asks(turn):
     turn.say(await turn.ask_permission("rm -rf ```build```"))
 
 
-@pytest.mark.parametrize(
-    ("mode", "by_owner", "answer"),
-    [
-        ("", True, "allow_once"),
-        ("plan", True, "reject_once"),
-        ("dontAsk", True, "reject_once"),
-        ("bypass-permissions", False, "allow_once"),
-    ],
-)
-async def test_fault_16_permissions_that_need_no_asking(harness, mode, by_owner, answer):
+@pytest.mark.parametrize(("mode", "by_owner"), [("", True), ("bypass-permissions", False)])
+async def test_fault_16_permissions_that_need_no_asking(harness, mode, by_owner):
     harness.agent.script, room = asks, await harness.channel()
     await harness.start(respond_to="anyone", permission_mode=mode)
-    assert await harness.ask(room, "go", by=None if by_owner else harness.new_user()) == answer
+    by = None if by_owner else harness.new_user()
+    assert await harness.ask(room, "go", by=by) == "allow_once"
 
 
 @pytest.mark.parametrize(

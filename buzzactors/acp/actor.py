@@ -143,7 +143,7 @@ class _Actor:
         self._answer(letter, in_turn)
 
     def _prompt(self, letter: Letter, session: Session) -> None:
-        keeper, turn = self._keepers[session.child.number], session.begin_turn()
+        keeper, turn = self._keepers[session.child.number], session.begin_turn(letter.message)
         keeper.turn_began()
 
         async def run_turn() -> Ended:

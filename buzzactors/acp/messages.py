@@ -122,6 +122,7 @@ class Prompt(Request[Ended]):
     key: str
     blocks: tuple[Json, ...]
     command: str = ""  # a slash command that is meant as one
+    guest: bool = False  # its tools may run only with an owner's approval
 
 
 @attrs.frozen
@@ -168,6 +169,14 @@ class SessionLost:
 class PermissionAsked:
     request: int
     title: str
+    listing: str = attrs.field(default="", eq=False)  # in a guest's turn: all that it would do
+
+
+@attrs.frozen
+class PermissionRefused:
+    """A request that could be put to nobody."""
+
+    reason: str
 
 
 @attrs.frozen

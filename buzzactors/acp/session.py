@@ -4,21 +4,21 @@ import logging
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from itertools import count
 
 import attrs
 import trio
 
-from buzzactors.acp import config, quirks
+from buzzactors.acp import config, quirks, tool_call
 from buzzactors.acp import messages as m
 from buzzactors.acp.child import Child, ChildGone
 from buzzactors.acp.jsonrpc import RpcError
 from buzzactors.acp.messages import Ended, Ending
 from buzzactors.acp.options import AgentOptions
+from buzzactors.acp.permissions import Permissions
 from buzzactors.acp.transcript import MAX_ANSWER, Meter, Transcript
 from buzzactors.actors import Letter, Mailbox
 from buzzactors.base.clock import span
-from buzzactors.base.text import Json, dig, objects, one_line
+from buzzactors.base.text import Json, dig, one_line
 from buzzactors.store.actor import Store
 
 log = logging.getLogger(__name__)
@@ -28,7 +28,6 @@ SHORT_TIMEOUT = 5
 TICK = 0.5
 LATE_TEXT_QUIET = 1  # late text is posted once it pauses this long,
 LATE_TEXT_PATIENCE = 10  # or has gone on for this long
-MAX_OPEN_PERMISSIONS = 64
 
 _ENDINGS = {
     "end_turn": Ending.FINISHED,
@@ -37,7 +36,6 @@ _ENDINGS = {
     "refusal": Ending.DECLINED,
     "cancelled": Ending.GAVE_UP,
 }
-_permission_numbers = count()
 
 
 @attrs.frozen
@@ -52,7 +50,8 @@ class Surroundings:
 
 
 class Turn:
-    def __init__(self) -> None:
+    def __init__(self, *, guest: bool = False) -> None:
+        self.guest = guest
         self.transcript = Transcript()
         self.began = self.heard = trio.current_time()
         self.stopped: Ended | None = None  # why we asked it to stop
@@ -74,7 +73,7 @@ class Session:
         self.turn: Turn | None = None
         self._around = around
         self._meter = Meter(request.spent)
-        self._permissions: dict[int, tuple[object, list[Json]]] = {}
+        self._permissions = Permissions(request.caller, self._answer_request, around.tasks)
         self._listening = False  # until the first prompt, all that it says is replayed history
         self._late: Turn | None = None
         self._runaway: Letter | None = None  # the reply to a prompt that ignored its cancel
@@ -86,6 +85,8 @@ class Session:
                 self._meter.add(update)
             case "session_info_update":
                 self._goose_run = dig(update, "_meta", "goose", "activeRunId") or self._goose_run
+            case "tool_call" | "tool_call_update":
+                self._permissions.on_call_update(update)
             case "config_option_update":
                 self.selectors |= config.selectors(update)
             case "agent_message_chunk" if self._listening and not (self.turn or self._late):
@@ -102,42 +103,30 @@ class Session:
             self.turn.stop(Ending.TOO_LONG, f"{MAX_ANSWER:,} characters")
 
     def on_permission(self, request_id: object, params: Json) -> None:
-        number = next(_permission_numbers)
-        self._permissions[number] = (request_id, objects(params.get("options")))
-        if not self.turn or self.turn.stopped or len(self._permissions) > MAX_OPEN_PERMISSIONS:
-            self.decide(number, None)
-            return
-        call = params.get("toolCall")
-        known = self.turn.transcript.tools.get(str(dig(call, "toolCallId")))
-        title = str(dig(call, "title") or (known.title if known else "a tool"))
-        if (command := dig(call, "rawInput", "command")) and str(command) not in title:
-            title = f"{title}: {command}"
-        self.caller.nudge(m.PermissionAsked(number, one_line(title, 1500)))
+        if not (turn := self.turn):
+            return self._permissions.refuse(request_id, "the agent asked after its turn had ended")
+        if turn.stopped:
+            return self._permissions.refuse(request_id)
+        asked = params["toolCall"] if isinstance(params.get("toolCall"), dict) else {}
+        id = str(asked.get("toolCallId"))
+        call = tool_call.merged(turn.transcript.calls.get(id, {}), asked)
+        self._permissions.add(request_id, params, call_id=id, call=call, for_guest=turn.guest)
 
     def on_withdrawal(self, request_id: object) -> None:
-        for number, (known_id, _) in list(self._permissions.items()):
-            if known_id == request_id:
-                self.decide(number, None)
-                self.caller.nudge(m.PermissionWithdrawn(number))
+        self._permissions.on_withdrawal(request_id)
 
-    def decide(self, number: int, allow: bool | None) -> None:
-        """Answer a permission request; None calls it cancelled."""
-        if number not in self._permissions:
-            return
-        request_id, options = self._permissions.pop(number)
-        # Never allow_always: it would outlive this turn, and serve the next person too.
-        rejections = ["reject_once", "reject_always"]
-        kinds = {True: ["allow_once", *rejections], False: rejections, None: []}[allow]
-        ids = [o.get("optionId") for kind in kinds for o in options if o.get("kind") == kind]
-        outcome = {"outcome": "selected", "optionId": ids[0]} if ids else {"outcome": "cancelled"}
-        self.child.send({"id": request_id, "result": {"outcome": outcome}}, self.key)
+    def decide(self, number: int, allow: bool) -> None:
+        self._permissions.decide(number, allow=allow)
+
+    def _answer_request(self, response: Json) -> None:
+        self.child.send(response, self.key)
         if self.turn:
             self.turn.heard = trio.current_time()
 
-    def begin_turn(self) -> Turn:
+    def begin_turn(self, prompt: m.Prompt) -> Turn:
         """Apart from `run_turn`, so that a cancel right behind the prompt finds its turn."""
         self.flush_late_text()
-        self.turn = Turn()
+        self.turn = Turn(guest=prompt.guest)
         return self.turn
 
     async def run_turn(self, turn: Turn, prompt: m.Prompt) -> Ended:
@@ -148,7 +137,7 @@ class Session:
         except RpcError as error:
             ended = turn.stopped or _ended_by(error)
         finally:
-            self._withdraw_permissions()
+            self._permissions.withdraw_all()
             self.turn, self._goose_run = None, None
             turn.over.set()
         model = self.selectors.get("model")
@@ -181,7 +170,7 @@ class Session:
                     return self._ended_with(await reply.wait(), turn)
                 self._check_on(turn)
         self.child.send({"method": "session/cancel", "params": {"sessionId": self.id}}, self.key)
-        self._withdraw_permissions()
+        self._permissions.withdraw_all()
         with trio.move_on_after(CANCEL_TIMEOUT):
             return self._ended_with(await reply.wait(), turn)
         log.warning("the agent ignored a cancel", extra={"key": self.key})
@@ -220,10 +209,6 @@ class Session:
         self._around.show(
             m.Progress(self.key, transcript.tail, tools, transcript.plan, now - turn.heard)
         )
-
-    def _withdraw_permissions(self) -> None:
-        for number in list(self._permissions):
-            self.decide(number, None)
 
     def _blocks(self, blocks: tuple[Json, ...]) -> list[Json]:
         return [quirks.defused(b) if self.child.quirks.obeys_directives else b for b in blocks]

@@ -6,6 +6,7 @@ from typing import TypeGuard
 
 import attrs
 
+from buzzactors.acp import tool_call
 from buzzactors.acp.messages import File, Tool, Usage
 from buzzactors.base.text import Json, dig, file_name, objects, one_line, to_json, well_formed
 
@@ -20,6 +21,7 @@ TAIL = 2000
 class Transcript:
     def __init__(self) -> None:
         self.tools: dict[str, Tool] = {}
+        self.calls: dict[str, Json] = {}  # all that is known of those that have not ended
         self.plan: tuple[Tool, ...] = ()
         self.files: list[File] = []
         self.links: list[str] = []
@@ -104,8 +106,14 @@ class Transcript:
         title = well_formed(str(update.get("title") or known.title)[:500])
         output = well_formed(_output(update)[:MAX_TOOL_OUTPUT]) or known.output
         self.tools[id] = Tool(title, str(update.get("status") or known.status), output)
+        if self.tools[id].running:
+            self.calls[id] = tool_call.merged(self.calls.get(id, {}), update)
+        else:
+            self.calls.pop(id, None)
         if len(self.tools) > MAX_TOOLS:
-            del self.tools[next(iter(self.tools))]
+            oldest = next(iter(self.tools))
+            del self.tools[oldest]
+            self.calls.pop(oldest, None)
 
 
 def _output(update: Json) -> str:

@@ -9,7 +9,8 @@ from buzzactors.acp.messages import Briefing, Trace
 from buzzactors.actors import Mailbox, Spec
 from buzzactors.base.network import Network
 from buzzactors.base.text import Json
-from buzzactors.buzz import media, prompt
+from buzzactors.base.visible import inline_code
+from buzzactors.buzz import keys, media, prompt
 from buzzactors.buzz.briefing import Briefer
 from buzzactors.buzz.events import Event
 from buzzactors.buzz.listener import Listener
@@ -54,7 +55,7 @@ class Buzz(Chat):
         self._relay = relay = Relay(options.relay_url, options.keys, options.auth_tag, network)
         self._people = People(relay)
         self.briefer = Briefer(options, relay)
-        self._poster = Poster(options, relay, self._people)
+        self._poster = Poster(options, relay, self._people, store)
         self._listener = Listener(options, etiquette, relay, self._people, store, self._overhear)
         self._observer = Observer(options, relay, store, agent) if self.wants_traces else None
 
@@ -85,6 +86,11 @@ class Buzz(Chat):
         if origin.root or origin.is_dm or lost:
             return await recall(self._relay, origin, ids)
         return []
+
+    async def name_author(self, message: Message) -> str:
+        name = (await self._people.names([message.author]))[message.author]
+        npub = keys.npub(message.author)
+        return f"{inline_code(name)} ({npub})" if name else npub
 
     async def fetch(self, message: Message, attachment: Attachment) -> bytes:
         return await media.download(self._relay, attachment)

@@ -9,7 +9,10 @@ from buzzactors.store import inbox
 from buzzactors.store.actor import Store
 from buzzactors.store.records import Command, Message
 
-_CONTROL = re.compile(r"!(?:cancel|rotate|shutdown|status|model(?:[ \t]+\S+)?|approve|deny)")
+_CONTROL = re.compile(
+    r"!(?:cancel|rotate|shutdown|status|model(?:[ \t]+\S+)?"
+    r"|(?:approve|deny)(?:[ \t]+[0-9A-Fa-f]{6})?)"
+)
 
 
 def parse(text: str) -> Command | None:

@@ -20,6 +20,7 @@ from buzzactors.buzz.events import (
     NOTICE,
     OUR_TAG,
     SPEECH_KINDS,
+    STATUS,
     Event,
     Kind,
     thread_tags,
@@ -30,6 +31,8 @@ from buzzactors.buzz.people import People
 from buzzactors.buzz.relay import Relay
 from buzzactors.chat.interface import Delivered, Delivery, Rejected, Reply, Rewritten, Unavailable
 from buzzactors.chat.split import split
+from buzzactors.store import outbox
+from buzzactors.store.actor import Store
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +49,8 @@ _BAD_THREAD = (
 
 
 class Poster:
-    def __init__(self, options: BuzzOptions, relay: Relay, people: People) -> None:
+    def __init__(self, options: BuzzOptions, relay: Relay, people: People, store: Store) -> None:
+        self._store = store
         self._options = options
         self._relay = relay
         self._people = people
@@ -58,12 +62,14 @@ class Poster:
         if reply.reaction:
             tags = [["e", origin.event_id], ["nonce", reply.id]]
             return [_post(events.sign(self._relay.keys, Kind.REACTION, tags, reply.reaction), [])]
+        if reply.replaces:
+            return [{"edit": reply.replaces, "channel": origin.channel, "text": reply.text}]
         posted = not reply.text or await self._agent_posted_it(reply, origin)
         parts = [] if posted else split(reply.text, MAX_PART)
         # Only the agent's own words mention anyone: a notice must wake no other bot.
         words = reply.text if reply.from_agent else ""
         members = await mentions.members_by_name(self._relay, self._people, origin.channel, words)
-        notified = [self._options.owner] * reply.asks_approval
+        notified = [self._options.owner] if reply.asks_approval else []
         notified += [reply.to.author] * (
             reply.text == self._options.setup_payload and not reply.to.from_bot
         )
@@ -85,7 +91,11 @@ class Poster:
             when = max(int(min(reply.to.sent_at + 1, now() + 1)), int(now()))
             when = self._date(reply.to.place, when, strictly=len(contents) > 1 or not reply.covers)
             event = events.sign(self._relay.keys, origin.reply_kind, tags, text, when)
-            upload = {} if isinstance(content, str) else {"upload": attrs.asdict(content)}
+            upload = (
+                {}
+                if isinstance(content, str)
+                else {"upload": attrs.asdict(content), "exact": reply.exact}
+            )
             posts.append(_post(event, _other_threads(origin)) | upload)
         if (
             ended
@@ -102,12 +112,24 @@ class Poster:
             text, imeta = await media.upload(self._relay, file)
             tags = [*draft.tags, imeta]
         except Rejected as refusal:
+            if payload.get("exact"):
+                raise
             text, tags = f"⚠️ The relay would not take `{file.name}`: {refusal}", draft.tags
         when = max(draft.created_at, int(now()))
         event = events.sign(self._relay.keys, draft.kind, tags, text, when)
         return Rewritten(_post(event, payload["other_threads"]), "its file is uploaded")
 
+    async def _as_edit(self, payload: Json) -> Delivery:
+        """The id of the post to be edited is sure only once that is delivered."""
+        if not (target := await self._store.read(outbox.receipt, payload["edit"])):
+            return Delivered("")
+        tags = [["h", payload["channel"]], ["e", target], [OUR_TAG, STATUS, "", NOTICE]]
+        event = events.sign(self._relay.keys, Kind.EDIT, tags, payload["text"])
+        return Rewritten(_post(event, []), "the post that it edits is known")
+
     async def deliver(self, payload: Json) -> Delivery:
+        if "edit" in payload:
+            return await self._as_edit(payload)
         event = Event(**payload["event"])
         if "upload" in payload:
             return await self._with_upload(event, payload)

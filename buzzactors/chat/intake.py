@@ -50,6 +50,8 @@ async def admit(
 
 def _in_its_turn(arrival: Arrival) -> Arrival:
     """A reset that we missed comes after the questions before it, as its sender expected."""
-    if isinstance(arrival, Message) and arrival.command and arrival.command.name == "reset":
-        return attrs.evolve(arrival, command=attrs.evolve(arrival.command, urgent=False))
-    return arrival
+    if not isinstance(arrival, Message) or not (command := arrival.command):
+        return arrival
+    if command.name == "reset":
+        command = attrs.evolve(command, urgent=False)
+    return attrs.evolve(arrival, command=command, late=True)

@@ -68,7 +68,9 @@ class Reply:
     reaction: str = ""  # an emoji to put on the message, in place of a post
     choices: Choices | None = None  # what a command offers, for chats that have menus
     public: bool = False  # it must show in the conversation, even if its command was private
-    asks_approval: bool = False
+    asks_approval: str = ""  # the code of the request
+    exact: bool = False  # a file that the chat refuses fails it, and gets no notice in its place
+    replaces: str = ""  # an earlier reply of one post, whose text and buttons this takes over
 
 
 @attrs.frozen
@@ -78,7 +80,10 @@ class Policy:
     max_batch_characters: int = 100_000
     context_limit: int = 12
     can_approve: bool = False  # there is an owner to ask
-    approval_hint: str = "The owner can answer `!approve` or `!deny`."
+    approval_hint: str = "The owner can answer `!approve` or `!deny`, with or without `{code}`."
+    post_size: int = 60_000  # bytes that surely fit one post, beside that hint or a verdict
+    longest_listing: int = 240_000  # characters of a request; a longer one is attached
+    longest_fence: int = 20  # backticks around a code block
     image_side: int = 8000  # pixels; larger images are scaled down for the agent
     attended: bool = True  # people wait for its replies
 
@@ -145,6 +150,10 @@ class Chat(ABC):
         `lost` says that the conversation had a session, which the agent no longer has.
         """
         return []
+
+    async def name_author(self, message: Message) -> str:
+        """In Markdown, and so that nobody can pass for another. Never raises."""
+        return message.author
 
     async def fetch(self, message: Message, attachment: Attachment) -> bytes:
         """At most its stated size, from the chat's own hosts. Raises Unavailable or Rejected."""

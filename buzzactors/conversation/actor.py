@@ -48,7 +48,6 @@ class Conversation:
         self._work: list[Entry] = []
         self._opening = trio.CancelScope()
         self._turn: Turn | None = None
-        self._approvals: Approvals | None = None
         self._superseded = False
         self._failures = self._trials_outlasted = 0
         self._idle_at = self._retry_at = self._interrupt_at = math.inf
@@ -56,6 +55,8 @@ class Conversation:
     async def run(self) -> None:
         try:
             self._ledger = await Ledger.open(self._around.store, self._chat, self._key)
+            self._approvals = Approvals(self._around, self._chat, self._ledger)
+            await self._approvals.recover()
             self._node.ready()
             async with trio.open_nursery() as self._jobs:
                 await self._advance()
@@ -74,9 +75,7 @@ class Conversation:
     async def _receive(self) -> None:
         approvals = self._approvals
         timers = (self._idle_at, self._retry_at, self._interrupt_at)
-        letter = await self._mailbox.receive_by(
-            min(*timers, approvals.deadline if approvals else math.inf)
-        )
+        letter = await self._mailbox.receive_by(min(*timers, approvals.deadline))
         match message := letter.message if letter else None:
             case None:
                 await self._on_timer(trio.current_time())
@@ -90,11 +89,11 @@ class Conversation:
                 self._excused = message.needs
                 self._trials_outlasted += message.outlasted_trial
             case acp.PermissionAsked():
-                if approvals:
-                    await approvals.consider(message)
+                await approvals.consider(message)
+            case acp.PermissionRefused():
+                await approvals.explain_denial(message.reason)
             case acp.PermissionWithdrawn():
-                if approvals:
-                    await approvals.withdraw(message.request)
+                await approvals.withdraw(message.request)
             case Stop(deadline):
                 await self._step(life.Shutdown(deadline))
             case _:
@@ -106,8 +105,8 @@ class Conversation:
         elif now >= self._interrupt_at and self._turn:
             self._interrupt_at = math.inf
             await self._turn.interrupt()
-        elif self._approvals and now >= self._approvals.deadline:
-            await self._approvals.time_out()
+        elif now >= self._approvals.deadline:
+            await self._approvals.on_deadline()
         elif now >= self._idle_at:
             await self._step(life.Idle())
 
@@ -332,7 +331,7 @@ class Conversation:
             self._opened,
             workspace.directory(self._around, self._work[-1].message),
         )
-        self._approvals = Approvals(self._around, self._chat, ledger, turn)
+        self._approvals.begin_turn(turn)
         self._superseded = False
         ledger.change(state="busy", cut_off=True)
         self._add_people(turn.entries)
@@ -353,9 +352,10 @@ class Conversation:
 
     async def _end_turn(self, ended: Ended) -> None:
         assert self._turn
+        await self._approvals.end_turn()
         ledger, session, turn = self._ledger, self._ledger.session, self._turn
         entries = turn.entries
-        self._turn, self._approvals, self._interrupt_at = None, None, math.inf
+        self._turn, self._interrupt_at = None, math.inf
         ledger.change(state="open")
         if ended.stop_reason:
             usage = ended.usage or Usage()

@@ -1,100 +1,217 @@
-"""A turn's permission requests: granted, denied, or put to the owner one at a time."""
+"""A conversation's permission requests: granted, denied, or put to the owners one at a time."""
 
+import base64
 import math
+import secrets
 from collections import deque
-from itertools import count
 
+import attrs
 import trio
 
-from buzzactors.acp.messages import Decide, PermissionAsked
+from buzzactors.acp.messages import Decide, File, PermissionAsked
 from buzzactors.base.clock import now, span
 from buzzactors.base.secrets import redact
 from buzzactors.base.text import fenced
+from buzzactors.base.visible import inline_code, visible
 from buzzactors.chat.interface import Chat, Reply
 from buzzactors.conversation.ledger import Ledger
 from buzzactors.conversation.seats import Paused
 from buzzactors.conversation.surroundings import Surroundings
 from buzzactors.conversation.turn import Turn
-from buzzactors.store.records import Entry
+from buzzactors.conversation.verdicts import Settle
+from buzzactors.store import approvals, outbox
+from buzzactors.store.approvals import Shown
+from buzzactors.store.records import Entry, Message
 
-CLOCK_TOLERANCE = 30
+MAX_REQUEST = 2**20  # characters
+# The next request waits this long, so that a doubled or late answer to the last finds none open.
+PAUSE = 2
+
+_NOTHING_OPEN = "Nothing here is waiting for approval, so that does not count."
+_NOT_FOR_THIS = (
+    "That does not count: it was not written for the request that is open now. Read that "
+    "request, and answer it again."
+)
+_NOT_SHOWN = "the chat would not show all of the request"
+
+
+@attrs.frozen
+class _Open:
+    asked: PermissionAsked
+    code: str
+    shown: Shown
+    replies: tuple[str, ...]  # all that have to be delivered before an answer can count
+    record: str  # for the audit log
 
 
 class Approvals:
-    def __init__(self, around: Surroundings, chat: Chat, ledger: Ledger, turn: Turn) -> None:
-        self.deadline = math.inf
+    def __init__(self, around: Surroundings, chat: Chat, ledger: Ledger) -> None:
+        self.deadline = math.inf  # of the open request, or of the pause before the next
         self._around = around
         self._chat = chat
         self._ledger = ledger
-        self._turn = turn
-        self._open: deque[PermissionAsked] = deque()  # the first is the one that the owner sees
-        self._asked_at = math.inf
-        self._asked = ""  # the id of the post that asks
-        self._posts = count()
+        self._key = ledger.session.key
+        self._turn: Turn | None = None
+        self._asker: Message | None = None  # the newest message of the latest turn
+        self._open: _Open | None = None
+        self._waiting: deque[PermissionAsked] = deque()
+        self._explained: set[str] = set()
+        self._paused = False
 
-    @property
-    def waiting(self) -> bool:
-        return bool(self._open)
+    async def recover(self) -> None:
+        """A request that was open at a crash has died with its turn."""
+        if self._ledger.session.cut_off:
+            self._ledger.change(approval_closed_at=now())
+            if shown := await self._around.store.read(approvals.current, self._key):
+                verdict = "↩️ Withdrawn: its turn was interrupted."
+                await self._close(shown, verdict, event="withdrawn", detail="it was interrupted")
+
+    def begin_turn(self, turn: Turn) -> None:
+        self._turn, self._asker = turn, turn.entries[-1].message
+        self._explained.clear()
+
+    async def end_turn(self) -> None:
+        self._waiting.clear()
+        if self._open:
+            await self.withdraw(self._open.asked.request)
+        self._turn, self._paused, self.deadline = None, False, math.inf
 
     async def consider(self, asked: PermissionAsked) -> None:
+        if not self._turn:
+            return
         mode = self._around.agent.options.permission_mode
         if mode in ("plan", "dont-ask"):
-            await self._decide(asked, False, f"--permission-mode is {mode}")
+            await self._deny(asked, f"I run with `--permission-mode {mode}`")
         elif mode == "bypass-permissions" or self._turn.trusted:
-            await self._decide(asked, True, "")
+            await self._tell_agent(asked, allow=True)
         elif not self._chat.policy.can_approve:
-            await self._decide(asked, False, "there is no owner to ask")
+            await self._deny(asked, "a guest's tools need an owner's approval, and I have no owner")
+        elif not asked.listing:
+            await self._deny(asked, "the agent did not say what it wants to do")
+        elif len(asked.listing) > MAX_REQUEST:
+            await self._deny(asked, f"its request is over {MAX_REQUEST:,} characters long")
         else:
-            self._open.append(asked)
-            if len(self._open) == 1:
-                await self._ask_next()
+            self._waiting.append(asked)
+            await self._show_next()
 
-    async def answer(self, command: Entry, allow: bool) -> bool:
-        """Returns whether there was a question. An answer older than it is not to it."""
-        message = command.message
-        assert message.command
-        if (
-            command.received_at < self._asked_at
-            or message.sent_at < self._asked_at - CLOCK_TOLERANCE
-            or message.command.argument not in ("", self._asked)
-        ):
-            return False
-        await self._decide(self._open.popleft(), allow, f"by {message.author}")
-        await self._ask_next()
-        return True
+    async def answer(self, command: Entry, *, allow: bool) -> Settle:
+        """Returns the command's outcome."""
+        if not (request := self._open) or not self._turn or self._turn.interrupted:
+            return Settle("obeyed", _NOTHING_OPEN, "it does not count")
+        delivery = await self._around.store.read(outbox.delivery, request.replies)
+        if not _is_for(request, command, delivery.at):
+            return Settle("obeyed", _NOT_FOR_THIS, "it does not count")
+        if allow and delivery.refused:
+            await self._decide(request, f"🚫 Denied: {_NOT_SHOWN}.", by=f"as {_NOT_SHOWN}")
+            return Settle("obeyed", f"Denied all the same, since {_NOT_SHOWN}.", public=True)
+        owner = await self._chat.name_author(command.message)
+        verdict = f"✅ Approved by {owner}." if allow else f"🚫 Denied by {owner}."
+        await self._decide(request, verdict, by=f"by {command.message.author}", allow=allow)
+        if allow:
+            return Settle("obeyed", "Approved.")
+        return Settle("obeyed", "Denied. The tool did not run.", public=True)
 
-    async def time_out(self) -> None:
-        await self._decide(self._open.popleft(), False, "nobody answered")
-        await self._say("Nobody approved in time, so the tool was denied.")
-        await self._ask_next()
+    async def on_deadline(self) -> None:
+        if not (request := self._open):
+            return await self._show_next()
+        delivery = await self._around.store.read(outbox.delivery, request.replies)
+        reason = _NOT_SHOWN if delivery.refused else "nobody approved in time"
+        notice = f"🚫 The tool was denied, since {reason}."
+        await self._decide(request, f"🚫 Denied: {reason}.", by=f"as {reason}", notice=notice)
 
-    async def withdraw(self, request: int) -> None:
-        was_shown = self._open and self._open[0].request == request
-        self._open = deque(asked for asked in self._open if asked.request != request)
-        if was_shown:
-            await self._ask_next()
+    async def withdraw(self, number: int) -> None:
+        self._waiting = deque(asked for asked in self._waiting if asked.request != number)
+        if (request := self._open) and request.asked.request == number:
+            verdict = "↩️ Withdrawn: the agent no longer waits for an answer."
+            await self._close(request.shown, verdict, event="withdrawn", detail=request.record)
+        await self._show_next()
 
-    async def _ask_next(self) -> None:
-        self.deadline = self._asked_at = math.inf
-        await self._around.directory.send(Paused(self._ledger.session.key, self.waiting))
+    async def explain_denial(self, reason: str, tool: str = "a tool") -> None:
+        """Once a turn for each reason, since an agent may try many times."""
+        if self._asker and reason not in self._explained:
+            self._explained.add(reason)
+            text = f"🚫 I denied {tool}, since {reason}. That holds for any other such request."
+            await self._ledger.post(Reply(f"denied:{secrets.token_hex(8)}", self._asker, text))
+
+    async def _deny(self, asked: PermissionAsked, reason: str) -> None:
+        await self.explain_denial(reason, inline_code(redact(asked.title)))
+        await self._ledger.note("denied", f"as {reason}")
+        await self._tell_agent(asked, allow=False)
+
+    async def _show_next(self) -> None:
+        if self._paused != bool(self._open or self._waiting):
+            self._paused = not self._paused
+            await self._around.directory.send(Paused(self._key, self._paused))
         if self._open:
-            timeout = self._around.options.approval_timeout
-            self._asked_at, self.deadline = now(), trio.current_time() + timeout
-            self._asked = await self._say(
-                f"🔐 The agent asks permission for:\n{fenced(redact(self._open[0].title))}\n"
-                f"{self._chat.policy.approval_hint} After {span(timeout)} it is denied.",
-                asks_approval=True,
-            )
+            return
+        pause = min(self._ledger.session.approval_closed_at + PAUSE - now(), PAUSE)
+        if not self._waiting:
+            self.deadline = math.inf
+        elif self.deadline == math.inf and pause > 0:
+            self.deadline = trio.current_time() + pause
+        elif self.deadline == math.inf or trio.current_time() >= self.deadline:
+            await self._show(self._waiting.popleft())
 
-    async def _say(self, text: str, *, asks_approval: bool = False) -> str:
-        last = self._turn.entries[-1]
-        id = f"ask:{last.seq}:{last.attempts}:{next(self._posts)}"
-        await self._ledger.post(Reply(id, last.message, text, asks_approval=asks_approval))
-        return id
+    async def _show(self, asked: PermissionAsked) -> None:
+        assert self._turn
+        policy, timeout = self._chat.policy, self._around.options.approval_timeout
+        guests = {e.message.author: e.message for e in self._turn.entries if not e.message.trusted}
+        names = ", ".join([await self._chat.name_author(guest) for guest in guests.values()])
+        to = attrs.evolve(self._turn.entries[-1].message, text="")
+        code, listing = secrets.token_hex(3), visible(redact(asked.listing))
+        id, lead = f"ask:{to.id}:{code}", f"🔐 The agent asks permission, for {names}"
+        text, replies = f"{lead}:\n{fenced(listing)}", []
+        fits_in_fence = "`" * policy.longest_fence not in listing
+        if not fits_in_fence or len(listing) > policy.longest_listing:
+            file = File("request.txt", "text/plain", base64.b64encode(listing.encode()).decode())
+            replies.append(Reply(f"{id}:details", to, f"{lead}:", files=(file,), exact=True))
+            text = "🔐 The whole request is in `request.txt`, above."
+        elif len(text.encode()) > policy.post_size:
+            replies.append(Reply(f"{id}:details", to, text, exact=True))
+            text = "🔐 That is the whole request."
+        hint = f"{policy.approval_hint.format(code=code)} After {span(timeout)} it is denied."
+        replies.append(Reply(id, to, f"{text}\n{hint}", asks_approval=code))
+        shown, askers = Shown(id, to, text), f"for {', '.join(guests)}"
+        await self._ledger.record_approval(shown, replies, event="ask", detail=askers)
+        ids = tuple(reply.id for reply in replies)
+        self._open = _Open(asked, code, shown, replies=ids, record=f"{askers}:\n{listing}")
+        self.deadline = trio.current_time() + timeout
 
-    async def _decide(self, asked: PermissionAsked, allow: bool, reason: str) -> None:
-        await self._around.agent.mailbox.send(
-            Decide(self._ledger.session.key, asked.request, allow)
-        )
-        if reason:
-            await self._ledger.record("approved" if allow else "denied", reason)
+    async def _decide(
+        self, request: _Open, verdict: str, *, by: str, allow: bool = False, notice: str = ""
+    ) -> None:
+        # The audit log has the approval before the tool can run.
+        event, detail = "approved" if allow else "denied", f"{by}, {request.record}"
+        await self._close(request.shown, verdict, event=event, detail=detail, notice=notice)
+        await self._tell_agent(request.asked, allow=allow)
+        await self._show_next()
+
+    async def _close(
+        self, shown: Shown, verdict: str, *, event: str, detail: str, notice: str = ""
+    ) -> None:
+        text = f"{shown.text}\n{verdict}"
+        replies = [Reply(f"{shown.reply}:closed", shown.to, text, replaces=shown.reply)]
+        if notice:
+            replies.append(Reply(f"{shown.reply}:notice", shown.to, notice))
+        self._open, self.deadline = None, math.inf
+        self._ledger.change(approval_closed_at=now())
+        await self._ledger.record_approval(None, replies, event=event, detail=detail)
+
+    async def _tell_agent(self, asked: PermissionAsked, *, allow: bool) -> None:
+        await self._around.agent.mailbox.send(Decide(self._key, asked.request, allow))
+
+
+def _is_for(request: _Open, command: Entry, delivered_at: float | None) -> bool:
+    """Whether its sender had this very request before them."""
+    answer = command.message
+    assert answer.command
+    if answer.command.argument:
+        return answer.command.argument.lower() == request.code
+    at_top_level = answer.place == answer.id
+    if delivered_at is None or not (at_top_level or answer.place == request.shown.to.place):
+        return False
+    # One that was found in history, and is dated ahead of us, may have been written at any time.
+    if answer.late and answer.sent_at > command.received_at:
+        return False
+    # A chat may date its messages in whole seconds.
+    return command.received_at >= delivered_at and answer.sent_at >= int(delivered_at)

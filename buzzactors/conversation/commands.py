@@ -27,18 +27,18 @@ _DOING = {
 
 
 async def carry_out(
-    entry: Entry, around: Surroundings, ledger: Ledger, state: State, approvals: Approvals | None
+    entry: Entry, around: Surroundings, ledger: Ledger, state: State, approvals: Approvals
 ) -> Settle:
     command = entry.message.command
     assert command
     if command.name in CHOOSERS:
         return await _choose(around, ledger, entry.message)
-    return Settle("obeyed", await _words(entry, around, ledger, state, approvals))
+    if command.name in ("approve", "deny"):
+        return await approvals.answer(entry, allow=command.name == "approve")
+    return Settle("obeyed", await _words(entry, around, ledger, state))
 
 
-async def _words(
-    entry: Entry, around: Surroundings, ledger: Ledger, state: State, approvals: Approvals | None
-) -> str:
+async def _words(entry: Entry, around: Surroundings, ledger: Ledger, state: State) -> str:
     command = entry.message.command
     assert command
     match command.name:
@@ -49,11 +49,6 @@ async def _words(
                 f"⚠️ {admission.MAX_WAITING:,} messages already wait here, which is the limit, "
                 "so this one was not taken. Send it again later."
             )
-        case "approve" | "deny":
-            allow = command.name == "approve"
-            if approvals and await approvals.answer(entry, allow):
-                return "Approved." if allow else "Denied."
-            return "Nothing here is waiting for approval."
         case "shutdown" if is_from_before_start(entry, around):
             return "That shutdown was asked for before I started, so I am staying. Send it again."
         case "shutdown":

@@ -9,10 +9,11 @@ import attrs
 from buzzactors.acp.messages import Ended
 from buzzactors.base.clock import now, span
 from buzzactors.base.secrets import redact
+from buzzactors.base.text import Json
 from buzzactors.chat.interface import Chat, Reply
 from buzzactors.conversation import handover
 from buzzactors.conversation.verdicts import EXPIRED, Settle
-from buzzactors.store import inbox, outbox, sessions, turns
+from buzzactors.store import approvals, inbox, outbox, sessions, turns
 from buzzactors.store.actor import Store
 from buzzactors.store.inbox import Queue
 from buzzactors.store.records import Entry, Session
@@ -85,7 +86,7 @@ class Ledger:
                 choices=how.choices,
                 public=how.public and len(groups) == 1,
             )
-            posts = await self._chat.compose(reply) if last.message.place else []
+            posts = await self._compose(reply)
             work = handover.work_done(ended, last.message) if ended else ""
             roots = {entry.message.root for entry in group}
             for is_command in {bool(entry.message.command) for entry in group}:
@@ -117,8 +118,20 @@ class Ledger:
 
     async def post(self, reply: Reply) -> None:
         """Say something that is not a message's outcome."""
-        posts = await self._chat.compose(reply) if reply.to.place else []
-        await self._store.write(outbox.add, self.session.key, reply.id, posts)
+        await self._store.write(outbox.add, self.session.key, reply.id, await self._compose(reply))
+
+    async def record_approval(
+        self, shown: approvals.Shown | None, replies: Sequence[Reply], *, event: str, detail: str
+    ) -> None:
+        """A request is opened, or with None closed, together with the posts that say so."""
+        posts = {reply.id: await self._compose(reply) for reply in replies}
+        await self._store.write(
+            approvals.change, self.session, shown=shown, posts=posts, event=event, detail=detail
+        )
+        log.info("%s %s", event, detail.partition(":\n")[0])  # What follows is people's text.
+
+    async def _compose(self, reply: Reply) -> list[Json]:
+        return await self._chat.compose(reply) if reply.to.place else []
 
     async def _finish(self, outcomes: list[Outcome], event: str, reason: str) -> None:
         self._queue = None

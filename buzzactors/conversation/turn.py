@@ -90,7 +90,9 @@ class Turn:
             if not self.interrupted:
                 preface = () if session.turns else tuple(map(acp.text_block, self._standing))
                 ended = await self._ask(
-                    session, preface, acp.Prompt(self._key, wording.blocks, wording.command)
+                    session,
+                    preface,
+                    acp.Prompt(self._key, wording.blocks, wording.command, guest=not self.trusted),
                 )
         except ActorDied:
             ended = AGENT_RESTARTED
@@ -152,7 +154,9 @@ class Turn:
     async def _ask(self, session: Session, preface: tuple[Json, ...], prompt: acp.Prompt) -> Ended:
         agent, initial = self._around.agent.mailbox, self._around.options.initial_message
         if initial and self._chat.policy.attended and not session.turns and not self.resumed:
-            ended = await agent.ask(acp.Prompt(self._key, (*preface, acp.text_block(initial))))
+            ended = await agent.ask(
+                attrs.evolve(prompt, blocks=(*preface, acp.text_block(initial)), command="")
+            )
             if self.interrupted or ended.ending is not Ending.FINISHED:
                 return Ended(Ending.CANCELLED if self.interrupted else ended.ending, ended.detail)
             preface = ()

@@ -8,6 +8,7 @@ from buzzactors.acp.messages import Briefing
 from buzzactors.actors import Spec
 from buzzactors.base.network import Network
 from buzzactors.base.text import Json
+from buzzactors.base.visible import inline_code
 from buzzactors.chat.intake import Etiquette
 from buzzactors.chat.interface import (
     Chat,
@@ -52,6 +53,9 @@ class Discord(Chat):
             max_batch_characters=access.max_batch_tokens * BYTES_PER_TOKEN,
             can_approve=bool(access.owners),
             approval_hint="An owner can press a button.",
+            post_size=1600,
+            longest_listing=6000,
+            longest_fence=3,
             image_side=1200,
         )
         self._options, self._store = options, store
@@ -109,6 +113,10 @@ class Discord(Chat):
                     )
                 )
         return said
+
+    async def name_author(self, message: Message) -> str:
+        name = Origin.of(message).sender.get("sender_name")
+        return f"<@{message.author}>" + (f" ({inline_code(name)})" if name else "")
 
     async def fetch(self, message: Message, attachment: Attachment) -> bytes:
         if attachment.mime.startswith("audio/") and not self._options.stt.enabled:

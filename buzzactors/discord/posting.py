@@ -37,6 +37,8 @@ class Letter:
         factory=dict
     )  # it replaces the first, and deletes the rest
     mood: str = ""  # done or error, for the reaction that ends its turn
+    exact: bool = False  # no notice may stand in for its file
+    replaces: str = ""  # the reply whose post it edits
 
     def to_json(self) -> Json:
         return dict(converter.unstructure(self))
@@ -54,6 +56,9 @@ class Poster:
         options, origin = self.options, attrs.evolve(Origin.of(reply.to), sender={})
         if reply.reaction:
             return [Letter(origin, {}, reaction=reply.reaction).to_json()]
+        if reply.replaces:
+            body = {"content": reply.text, "components": [], **mentions_allowed()}
+            return [Letter(origin, body, replaces=reply.replaces).to_json()]
         text = reply.text
         files = [file for file in reply.files if len(file.base64) * 3 // 4 <= MAX_UPLOAD]
         text += "".join(
@@ -61,7 +66,7 @@ class Poster:
             for f in reply.files
             if f not in files
         )
-        owners = options.access.owners * reply.asks_approval
+        owners = options.access.owners if reply.asks_approval else ()
         text = " ".join([*(f"<@{owner}>" for owner in owners[:10]), text])
         tools = reply.ended.tools if reply.ended else ()
         parts = rendering.final(text, tools, options.reactions.tool_display, options.tables)
@@ -80,11 +85,16 @@ class Poster:
             return [letter.to_json() for letter in letters]
         contents = [*((part, None) for part in parts), *(("", file) for file in files)]
         letters = [
-            Letter(origin, {"content": part, **nonce(f"{reply.id}/{number}"), **allowed}, file)
+            Letter(
+                origin,
+                {"content": part, **nonce(f"{reply.id}/{number}"), **allowed},
+                file,
+                exact=reply.exact,
+            )
             for number, (part, file) in enumerate(contents)
         ]
         if reply.asks_approval:
-            letters[-1].body["components"] = interactions.approval_buttons(reply.id)
+            letters[-1].body["components"] = interactions.approval_buttons(reply.asks_approval)
         letters[0] = attrs.evolve(letters[0], covers=reply.covers)
         if reply.ended:
             letters[-1] = attrs.evolve(letters[-1], mood="done" if reply.from_agent else "error")
@@ -101,6 +111,8 @@ class Poster:
         if letter.reaction:
             await self.writer.react("PUT", origin.channel, origin.message, letter.reaction)
             return Delivered("")
+        if letter.replaces:
+            return await self._edit(letter)
         if letter.covers and (drafts := await self.drafts.take_over(letter.covers, origin.thread)):
             return Rewritten(
                 attrs.evolve(letter, covers=(), drafts=drafts).to_json(),
@@ -122,6 +134,22 @@ class Poster:
         if letter.mood:
             self.finished(origin, letter.mood)
         return Delivered(receipt)
+
+    async def _edit(self, letter: Letter) -> Delivery:
+        if target := await self.store.read(outbox.receipt, letter.replaces):
+            origin = letter.origin
+            try:
+                await self.writer.change(
+                    "PATCH", origin.thread, "/messages/{}", target, body=letter.body
+                )
+            except Rejected:
+                if origin.channel == origin.thread:
+                    raise
+                # No thread could be opened, so the post is beside the question.
+                await self.writer.change(
+                    "PATCH", origin.channel, "/messages/{}", target, body=letter.body
+                )
+        return Delivered("")
 
     async def _replace_drafts(self, letter: Letter) -> str | None:
         """An edit is safe to repeat. It pings nobody, so an answer that mentions is posted anew."""
@@ -171,7 +199,7 @@ class Poster:
         except Rejected as refusal:
             if refusal.code == UNKNOWN_MESSAGE:  # it was posted, and someone has deleted it
                 return ""
-            if not (file and upload):
+            if letter.exact or not (file and upload):
                 raise
             words = f"⚠️ Discord would not take `{file.name}`: {refusal}"
             return await self._post(

@@ -3,11 +3,21 @@
 import json
 from collections.abc import Sequence
 
+import attrs
+
 from buzzactors.base.clock import now
 from buzzactors.base.text import Json, to_json
 from buzzactors.store import sessions
 from buzzactors.store.database import Database
 from buzzactors.store.records import OutboxChanged, Post
+
+
+@attrs.frozen
+class Delivery:
+    """How far some replies have got."""
+
+    at: float | None  # when the chat took the last post; None while any is pending
+    refused: bool
 
 
 def add(db: Database, key: str, reply: str, payloads: Sequence[Json]) -> None:
@@ -49,14 +59,32 @@ def receipt_before(db: Database, post: Post) -> str | None:
     return receipt
 
 
+def receipt(db: Database, reply: str) -> str | None:
+    """Of a reply's first post, if that was delivered."""
+    query = "SELECT receipt FROM outbox WHERE reply = ? AND part = 0 AND state = 'delivered'"
+    found: str | None = db.value(query, reply)
+    return found
+
+
+def delivery(db: Database, replies: Sequence[str]) -> Delivery:
+    rows = db.execute(
+        "SELECT state, iif(state = 'delivered', json_extract(payload, '$.delivered_at'), 0) "
+        "FROM outbox WHERE reply IN (SELECT value FROM json_each(?))",
+        (to_json(replies),),
+    ).fetchall()
+    states = {state for state, _ in rows}
+    done = bool(rows) and "pending" not in states
+    return Delivery(max(at for _, at in rows) if done else None, refused="refused" in states)
+
+
 def rewrite(db: Database, post: Post) -> None:
     db.execute("UPDATE outbox SET payload = ? WHERE seq = ?", (to_json(post.payload), post.seq))
 
 
 def delivered(db: Database, post: Post, receipt: str) -> Post | None:
     """Returns the conversation's next post."""
-    query = "UPDATE outbox SET state = 'delivered', receipt = ?, payload = NULL WHERE seq = ?"
-    db.execute(query, (receipt, post.seq))
+    query = "UPDATE outbox SET state = 'delivered', receipt = ?, payload = ? WHERE seq = ?"
+    db.execute(query, (receipt, to_json({"delivered_at": now()}), post.seq))
     return next_post(db, post.key)
 
 

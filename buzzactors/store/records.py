@@ -68,6 +68,7 @@ class Message:
     private: bool = False  # nobody but its author and we can be in its conversation
     command: Command | None = None
     attachments: tuple[Attachment, ...] = ()
+    late: bool = False  # of a command: it was read from history, and not heard live
     terms: Terms | None = None
     work: str = ""  # of a root: what the agent did for it, to tell those replies' session
     detail: Json = attrs.field(factory=dict, eq=False)  # its chat's own business
@@ -124,6 +125,7 @@ class Session:
     reset_seq: int = 0  # nothing up to this place in the inbox is ever shown again
     heard_seq: int = 0  # the session has been shown the inbox up to here
     stale_notice_at: float = 0  # when its people last heard that messages had come too late
+    approval_closed_at: float = 0  # when its last request to the owners ended
     people: tuple[str, ...] = ()  # the first two whose work or choices it holds
     model: str = ""
     mode: str = ""

@@ -44,7 +44,7 @@ CREATE TABLE outbox (
     created_at REAL NOT NULL,
     state TEXT NOT NULL DEFAULT 'pending',  -- then delivered or refused
     receipt TEXT NOT NULL DEFAULT '',       -- the chat's id for it, or why it was not sent
-    payload TEXT,                           -- all that sending it takes; dropped once delivered
+    payload TEXT,                           -- all that sending it takes; once delivered, only when
     UNIQUE (reply, part)
 );
 CREATE INDEX outbox_pending ON outbox (key, seq) WHERE state = 'pending';

@@ -67,11 +67,11 @@ class AgentTurn:
     def say(self, text: str) -> None:
         self.update("agent_message_chunk", content={"type": "text", "text": text})
 
-    async def ask_permission(self, title: str) -> str:
-        """Returns the chosen option's kind, or "cancelled"."""
+    async def ask_permission(self, title: str, **fields: object) -> str:
+        """Returns the chosen option's kind, or "cancelled". `fields` are the tool call's."""
         kinds = ("allow_always", "allow_once", "reject_once")
         options = [{"optionId": f"id-{kind}", "name": kind, "kind": kind} for kind in kinds]
-        call = {"toolCallId": "call", "title": title}
+        call = {"toolCallId": "call", "title": title, **fields}
         answer = await self.run.request(
             "session/request_permission",
             {"sessionId": self.session_id, "toolCall": call, "options": options},

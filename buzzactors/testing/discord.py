@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Mapping
 from email.parser import BytesParser
 from email.policy import HTTP
+from itertools import count
 from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 
@@ -187,6 +188,8 @@ class StandInDiscord(DiscordWorld):
             case ("GET",):
                 return message
             case ("PATCH",):
+                if "components" in body:
+                    message["components"] = _numbered(body["components"])
                 return self.edit(channel, id, _content(body))
             case ("DELETE",):
                 self.delete(channel, id)
@@ -212,6 +215,7 @@ class StandInDiscord(DiscordWorld):
         message = self.say(
             channel, "" if files and not body.get("content") else _content(body), self.bot, files
         )
+        message["components"] = _numbered(body.get("components", []))
         self._nonces[body.get("nonce", "")] = (now(), message)
         return message
 
@@ -307,6 +311,15 @@ def _content(body: Json) -> str:
     if len(content.encode("utf-16-le")) > 4000:
         raise ApiError(400, 50035, "Invalid Form Body")
     return content
+
+
+def _numbered(rows: list[Json]) -> list[Json]:
+    ids = count(1)
+    return [
+        row
+        | {"id": next(ids), "components": [one | {"id": next(ids)} for one in row["components"]]}
+        for row in rows
+    ]
 
 
 def _payload(content_type: str, body: bytes) -> tuple[Any, dict[str, bytes]]:

@@ -1,0 +1,121 @@
+"""One session's open permission requests."""
+
+from collections.abc import Callable
+from itertools import count
+
+import attrs
+import trio
+
+from buzzactors.acp import messages as m
+from buzzactors.acp import tool_call
+from buzzactors.actors import Mailbox
+from buzzactors.base.text import Json, objects, one_line
+
+MAX_OPEN = 64
+# OpenCode sends a call's arguments just after it has asked about the call.
+DETAILS_WITHIN = 0.25
+
+_numbers = count()
+
+
+@attrs.define
+class _Request:
+    id: object
+    options: list[Json]
+    call_id: str
+    call: Json
+    shown: bool = False
+
+
+class Permissions:
+    def __init__(self, caller: Mailbox, send: Callable[[Json], None], tasks: trio.Nursery) -> None:
+        self._caller = caller
+        self._send = send
+        self._tasks = tasks
+        self._open: dict[int, _Request] = {}
+
+    def __len__(self) -> int:
+        return len(self._open)
+
+    def add(self, id: object, params: Json, *, call_id: str, call: Json, for_guest: bool) -> None:
+        request = _Request(id, objects(params.get("options")), call_id, call)
+        if len(self._open) >= MAX_OPEN:
+            self.refuse(id, f"the agent asked for over {MAX_OPEN} things at once")
+        elif not _option(request, "allow_once"):
+            self._answer(request, allow=False)
+            self._caller.nudge(m.PermissionRefused("the agent offers no way to allow it just once"))
+        else:
+            self._ask(request, for_guest=for_guest)
+
+    def refuse(self, id: object, reason: str = "") -> None:
+        self._send({"id": id, "result": {"outcome": {"outcome": "cancelled"}}})
+        if reason:
+            self._caller.nudge(m.PermissionRefused(reason))
+
+    def decide(self, number: int, *, allow: bool) -> None:
+        if request := self._open.pop(number, None):
+            self._answer(request, allow=allow)
+
+    def on_call_update(self, update: Json) -> None:
+        for number, request in list(self._open.items()):
+            if request.call_id != str(update.get("toolCallId")):
+                continue
+            before, request.call = request.call, tool_call.merged(request.call, update)
+            if update.get("status") in ("completed", "failed"):  # The agent has stopped waiting.
+                self._withdraw(number)
+            elif request.shown and request.call.get("rawInput") != before.get("rawInput"):
+                # What the owner has seen is no longer what would run, so they are asked anew.
+                self._caller.nudge(m.PermissionWithdrawn(number))
+                self._ask(self._open.pop(number), for_guest=True)
+
+    def on_withdrawal(self, id: object) -> None:
+        for number in [number for number, request in self._open.items() if request.id == id]:
+            self._withdraw(number)
+
+    def withdraw_all(self) -> None:
+        for number in list(self._open)[::-1]:  # The one on show is last, so none takes its place.
+            self._withdraw(number)
+
+    def _withdraw(self, number: int) -> None:
+        self.refuse(self._open.pop(number).id)
+        self._caller.nudge(m.PermissionWithdrawn(number))
+
+    def _ask(self, request: _Request, *, for_guest: bool) -> None:
+        self._open[number := next(_numbers)] = request
+        request.shown = False
+        if for_guest:
+            self._tasks.start_soon(self._ask_in_full, number, trio.current_time())
+        else:
+            self._caller.nudge(m.PermissionAsked(number, _title(request)))
+
+    async def _ask_in_full(self, number: int, asked_at: float) -> None:
+        await trio.sleep_until(asked_at + DETAILS_WITHIN)
+        # Requests that came together are put to the owner in their order.
+        for earlier, request in list(self._open.items()):
+            if earlier <= number and not request.shown:
+                request.shown = True
+                try:
+                    listing = tool_call.listing(request.call)
+                except RecursionError:
+                    listing = ""
+                self._caller.nudge(m.PermissionAsked(earlier, _title(request), listing))
+
+    def _answer(self, request: _Request, *, allow: bool) -> None:
+        # Never allow_always: it would outlive this turn, and serve the next person too.
+        if allow:
+            option = _option(request, "allow_once")
+        else:
+            option = _option(request, "reject_once") or _option(request, "reject_always")
+        if option is None:
+            return self.refuse(request.id)
+        outcome = {"outcome": "selected", "optionId": option.get("optionId")}
+        self._send({"id": request.id, "result": {"outcome": outcome}})
+
+
+def _option(request: _Request, kind: str) -> Json | None:
+    return next((option for option in request.options if option.get("kind") == kind), None)
+
+
+def _title(request: _Request) -> str:
+    title = request.call.get("title")
+    return one_line(title[:1000], 200) if isinstance(title, str) else "a tool"
