@@ -1,12 +1,11 @@
 """What `init` and `doctor` ask of the relay: a login, a profile, channels, and the time."""
 
-import json
 from email.utils import parsedate_to_datetime
 
 from buzzactors.base.clock import now
 from buzzactors.base.errors import first_cause
 from buzzactors.base.network import NetworkError
-from buzzactors.base.text import to_json
+from buzzactors.base.text import from_json, to_json
 from buzzactors.buzz import channels, events, keys
 from buzzactors.buzz.channels import Channel
 from buzzactors.buzz.connection import Connection
@@ -26,8 +25,10 @@ async def try_login(relay: Relay) -> None:
 async def clock_error(relay: Relay) -> float | None:
     """How far our clock is ahead of the relay's; None if it does not tell the time."""
     response = await relay.network.request("GET", f"{relay.http_url}/info", {})
-    date = response.headers.get("date")
-    return now() - parsedate_to_datetime(date).timestamp() if date else None
+    try:
+        return now() - parsedate_to_datetime(response.headers.get("date", "")).timestamp()
+    except (ValueError, OverflowError):
+        return None
 
 
 async def publish_profile(relay: Relay, name: str) -> None:
@@ -38,7 +39,8 @@ async def publish_profile(relay: Relay, name: str) -> None:
     ):
         found = await relay.query({"kinds": [kind], "authors": [relay.keys.public]})
         old = found[-1] if found else None
-        content = to_json(fields | (json.loads(old.content) if old else {}))
+        kept = from_json(old.content) if old else None
+        content = to_json(fields | (kept if isinstance(kept, dict) else {}))
         tags = (relay.auth_tags if kind == Kind.PROFILE else []) or (old.tags if old else [])
         if not old or (content, tags) != (old.content, old.tags):
             when = max(int(now()), old.created_at + 1 if old else 0)

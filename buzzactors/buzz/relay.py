@@ -19,7 +19,7 @@ import trio
 from buzzactors.actors import Node, Spec
 from buzzactors.base.clock import backoff
 from buzzactors.base.errors import Fatal, describe, first_cause
-from buzzactors.base.network import Network, NetworkError
+from buzzactors.base.network import HandshakeFailed, Network, NetworkError
 from buzzactors.base.text import Json, dig, from_json, one_line, to_json
 from buzzactors.buzz import events, refusals
 from buzzactors.buzz.connection import Connection, LoginRefused
@@ -162,12 +162,12 @@ class Relay:
 
     async def _stay_connected(self, node: Node, store: Store) -> None:
         proven = await store.read(chats.note, "buzz", "relay") == self.url
-        failures = 0
+        answered, failures = False, 0
         while True:
-            began = trio.current_time()
+            began, refused = trio.current_time(), False
             try:
                 async with self.network.connect(self.url) as socket:
-                    connection = Connection(socket)
+                    answered, connection = True, Connection(socket)
                     await connection.log_in(self.login)
                     if not proven:
                         await store.write(chats.set_note, "buzz", "relay", self.url)
@@ -178,9 +178,12 @@ class Relay:
                     await connection.run()
                     reason = connection.closed
             except* NetworkError as errors:
-                reason = explain(self.url, first_cause(errors))
-            # An address that has never worked is a mistake; one that has is an outage.
-            if not proven:
+                error = first_cause(errors)
+                reason, refused = explain(self.url, error), isinstance(error, LoginRefused)
+                answered = answered or isinstance(error, HandshakeFailed)
+            # A new address is a mistake if nothing is there, or if its relay refuses us. Any
+            # other reply may come from a proxy whose relay is still starting.
+            if not proven and (refused or not answered):
                 raise Fatal(reason)
             failures = 1 if trio.current_time() - began > STEADY_AFTER + 10 else failures + 1
             if reason != node.trouble:
