@@ -9,7 +9,7 @@ import trio
 from buzzactors.base.clock import backoff, now
 from buzzactors.base.errors import Misconfigured, describe, first_cause
 from buzzactors.base.network import NetworkError, Socket
-from buzzactors.base.text import Json, dig, from_json, to_json
+from buzzactors.base.text import Json, dig, from_json, one_line, to_json
 from buzzactors.chat.interface import Rejected, Unavailable
 from buzzactors.discord.rest import BAD_TOKEN, Rest
 
@@ -27,6 +27,7 @@ IDENTIFY_RESERVE = 5  # Discord resets the token of a bot that uses up its day's
 GREETING_TIMEOUT = 20
 PING_EVERY = 10
 STEADY_AFTER = 20
+LONGEST_HEARTBEAT_MS = 3600_000
 
 _SESSION_ENDED = (1000, 1001, 4007, 4009)
 _FATAL = {
@@ -69,7 +70,7 @@ class Gateway:
                     async with self._rest.network.connect(
                         f"{url.rstrip('/')}/?v=10&encoding=json"
                     ) as socket:
-                        await self._converse(socket)
+                        await self._converse(socket, url)
             except* (NetworkError, Unavailable, Rejected, trio.TooSlowError) as errors:
                 code, reason = getattr(first_cause(errors), "close_code", None), describe(errors)
                 if code in _FATAL:
@@ -93,30 +94,30 @@ class Gateway:
                     self._on_trouble(
                         f"only {left} identifies are left today; waiting {ms // 1000} s"
                     )
-                    await trio.sleep(min(ms / 1000 + 1, 600))
+                    await trio.sleep(min(max(ms, 0), 599_000) / 1000 + 1)
                 case {"url": str(url)}:
                     return url
                 case _:
                     raise Unavailable("it named no gateway")
 
-    async def _converse(self, socket: Socket) -> None:
+    async def _converse(self, socket: Socket, url: str) -> None:
         self._acknowledged = True
         async with trio.open_nursery() as tasks:
             tasks.start_soon(self._probe, socket)
-            with trio.fail_after(GREETING_TIMEOUT) as greeting:
+            with trio.move_on_after(GREETING_TIMEOUT) as greeting:
                 while True:
                     match from_json(await socket.receive()):
                         case {"op": Op.DISPATCH, "t": str(name), "d": data, **rest}:
                             self._seq = seq if isinstance(seq := rest.get("s"), int) else self._seq
                             if name == "READY":
                                 self._session = (
-                                    str(dig(data, "session_id")),
-                                    str(dig(data, "resume_gateway_url")),
+                                    one_line(str(dig(data, "session_id")), 1000),
+                                    str(dig(data, "resume_gateway_url") or url),
                                 )
                             greeting.deadline = float("inf")
                             self._on_event(name, data if isinstance(data, dict) else {})
                         case {"op": Op.HELLO, "d": {"heartbeat_interval": int(ms) | float(ms)}} if (
-                            ms > 0
+                            0 < ms <= LONGEST_HEARTBEAT_MS
                         ):
                             tasks.start_soon(self._beat, socket, ms / 1000)
                             await self._introduce(socket)
@@ -130,6 +131,7 @@ class Gateway:
                             raise NetworkError("Discord asked for a new connection")
                         case _:
                             log.warning("skipped a malformed frame from Discord")
+            raise NetworkError(f"no session began within {GREETING_TIMEOUT} s")
 
     async def _introduce(self, socket: Socket) -> None:
         if self._session:
