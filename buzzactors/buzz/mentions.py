@@ -1,7 +1,7 @@
 """Turns `@Name` in an answer into a real mention, where it names exactly one member."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import suppress
 
 import trio
@@ -17,6 +17,7 @@ TIMEOUT = 3
 
 _CODE = re.compile(r"^[ \t]*(`{3,}|~{3,}).*?(?:^[ \t]*\1|\Z)|`[^`\n]+`", re.DOTALL | re.MULTILINE)
 _AT = re.compile(r"(?<![\w@/.])@(?=\w)")
+_WORD = re.compile(r"[\w-]+")
 
 
 async def members_by_name(relay: Relay, people: People, channel: str, text: str) -> dict[str, str]:
@@ -38,6 +39,20 @@ async def members_by_name(relay: Relay, people: People, channel: str, text: str)
 def mentioned(text: str, members: dict[str, str]) -> list[str]:
     if not members:
         return []
-    names = "|".join(map(re.escape, sorted(members, key=len, reverse=True)))
-    found = re.findall(rf"{_AT.pattern}({names})(?![\w-])", _CODE.sub(" ", text).lower())
-    return list(dict.fromkeys(members[name] for name in found))[:MAX_MENTIONS]
+    # Names are looked up by their first word, so that a large channel costs no more at each `@`.
+    lengths: defaultdict[str, set[int]] = defaultdict(set)
+    for name in members:
+        if word := _WORD.match(name):
+            lengths[word[0]].add(len(name))
+    text, end = _CODE.sub(" ", text).lower(), 0
+    found: dict[str, None] = {}
+    for at in _AT.finditer(text):
+        start = at.end()
+        if at.start() < end or not (word := _WORD.match(text, start)):
+            continue
+        for length in sorted(lengths.get(word[0], ()), reverse=True):
+            name, stop = text[start : start + length], start + length
+            if name in members and not _WORD.match(text, stop, stop + 1):
+                found[members[name]], end = None, stop
+                break
+    return list(found)[:MAX_MENTIONS]

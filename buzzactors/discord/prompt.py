@@ -10,7 +10,14 @@ from buzzactors.chat.wording import continuation_note
 from buzzactors.discord.model import Origin
 
 CONTEXT_LIMIT = 12
-_OUR_TAGS = re.compile(r"<(?=\s*/?\s*(?:sender_context|thread_history|interrupted))", re.IGNORECASE)
+_OUR_TAGS = re.compile(
+    r"<(?=\s*+/?\s*+(?:sender_context|thread_history|interrupted))", re.IGNORECASE
+)
+
+
+def escaped(text: str) -> str:
+    """People's text, in which nothing can pass for one of our tags."""
+    return _OUR_TAGS.sub("&lt;", text)
 
 
 def word(question: Question) -> Wording:
@@ -24,9 +31,7 @@ def word(question: Question) -> Wording:
         parcel = question.parcels.get(message.id, Parcel())
         theirs = (*parcel.before, *[text_block(message.text)] * bool(message.text), *parcel.after)
         blocks.append(_tagged("sender_context", _json(Origin.of(message).sender)))
-        blocks += [
-            b | {"text": _OUR_TAGS.sub("&lt;", b["text"])} if "text" in b else b for b in theirs
-        ]
+        blocks += [b | {"text": escaped(b["text"])} if "text" in b else b for b in theirs]
     return Wording(tuple(blocks))
 
 
