@@ -3,7 +3,6 @@
 import re
 import unicodedata
 from collections.abc import Sequence
-from itertools import zip_longest
 
 from buzzactors.acp.messages import Tool
 from buzzactors.base.secrets import redact
@@ -14,6 +13,9 @@ LIMIT = 2000  # UTF-16 units, which is the safe reading of Discord's "characters
 ENCODING = "utf-16-le"
 PLACEHOLDER = "…"
 MAX_TOOL_LINES = 20
+# Padding and repeated headers cost rows times columns. So an answer's tables together may take
+# this many times its length, and this many characters more.
+TABLE_GROWTH, TABLE_ALLOWANCE = 3, 100_000
 
 _FENCE = re.compile(r"\s*(`{3,}|~{3,})")
 _RULE = re.compile(r"\|?(\s*:?-+:?\s*\|)*\s*:?-+:?\s*\|?")
@@ -59,10 +61,11 @@ def _tool_lines(tools: Sequence[Tool], display: str, *, most: int) -> list[str]:
 
 
 def with_tables(text: str, style: str) -> str:
-    """Discord has no tables. Code is left alone."""
+    """Discord has no tables. Code is left alone, and so is a table that would grow too much."""
     if style == "off" or "|" not in text:
         return text
     lines, result, fence, at = text.split("\n"), [], "", 0
+    room = TABLE_GROWTH * len(text) + TABLE_ALLOWANCE
     while at < len(lines):
         end, rule = at + 1, lines[at + 1].strip() if at + 1 < len(lines) else ""
         if found := _FENCE.match(lines[at]):
@@ -70,7 +73,12 @@ def with_tables(text: str, style: str) -> str:
         elif not fence and "|" in lines[at] and "|" in rule and _RULE.fullmatch(rule):
             end = next((n for n in range(at + 2, len(lines)) if "|" not in lines[n]), len(lines))
             rows = [_cells(line) for line in (lines[at], *lines[at + 2 : end])]
-            result.append(_as_code(rows) if style == "code" else _as_bullets(rows))
+            table = _as_code(rows, room) if style == "code" else _as_bullets(rows, room)
+            if table is None:
+                result += lines[at:end]
+            else:
+                result.append(table)
+                room -= len(table)
             at = end
             continue
         result.append(lines[at])
@@ -83,12 +91,18 @@ def _cells(line: str) -> list[str]:
     return [cell.strip().replace("\\|", "|") for cell in re.split(r"(?<!\\)\|", inner)]
 
 
-def _as_code(rows: list[list[str]]) -> str:
+def _as_code(rows: list[list[str]], room: int) -> str | None:
+    """None if it would take more than about `room` characters."""
     plain = [
         [_MARKUP.sub(lambda m: m[m.lastindex or 0], cell).replace("```", "'''") for cell in row]
         for row in rows
     ]
-    widths = [min(80, max(3, *map(_width, column))) for column in zip_longest(*plain, fillvalue="")]
+    widths = [3] * max(map(len, plain))
+    for row in plain:
+        for column, cell in enumerate(row):
+            widths[column] = min(80, max(widths[column], _width(cell)))
+    if len(plain) * sum(width + len(" | ") for width in widths) > room:
+        return None
     plain.insert(1, ["-" * width for width in widths])
     lines = [
         "| "
@@ -102,18 +116,23 @@ def _as_code(rows: list[list[str]]) -> str:
     return "\n".join(["```", *lines, "```"])
 
 
-def _as_bullets(rows: list[list[str]]) -> str:
+def _as_bullets(rows: list[list[str]], room: int) -> str | None:
+    """None if it would take more than about `room` characters."""
+    headers = rows[0] + [""] * max(map(len, rows))
+    items = [
+        [(header, cell) for header, cell in zip(headers, row, strict=False) if cell]
+        for row in rows[1:]
+    ]
+    if sum(len(header) + len(cell) for item in items for header, cell in item) > room:
+        return None
     return "\n\n".join(
-        "\n".join(
-            f"• {header}: {cell}"
-            for header, cell in zip_longest(rows[0], row, fillvalue="")
-            if cell
-        )
-        for row in rows[1:] or [[""]]
+        "\n".join(f"• {header}: {cell}" for header, cell in item) for item in items
     ) or " | ".join(rows[0])
 
 
 def _width(text: str) -> int:
+    if text.isascii():
+        return len(text)
     return sum(
         0
         if unicodedata.category(c) in ("Mn", "Me", "Cf")
