@@ -15,11 +15,18 @@ from buzzactors.base.text import Json
 T = TypeVar("T")
 Place = tuple[str | int, ...]
 
+MAX_KEY_PARTS = 32  # tomllib takes time in the square of this
+LONGEST_KEY = 200  # how far into a line `where` looks
+
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
-_BARE_VARIABLE = re.compile(
-    r'"""(?:\\.|[^\\])*?"""|\'\'\'.*?\'\'\'|"(?:\\.|[^"\\\n])*"|\'[^\'\n]*\'|#[^\n]*|\$\{(\w+)\}',
+# A string that is never closed matches too, or each quote inside it would start a new scan.
+_STRING_OR_COMMENT = re.compile(
+    r'"""(?:\\.|\\\Z|[^\\])*?(?:"{3,5}|\Z)|"(?:\\.|[^"\\\n])*"?'
+    r"|'{3}.*?(?:'{3,5}|\Z)|'[^'\n]*'?|#[^\n]*",
     re.DOTALL,
 )
+_BARE_VARIABLE = re.compile(f"{_STRING_OR_COMMENT.pattern}|{_VARIABLE.pattern}", re.DOTALL)
+_DEEP_KEY = re.compile(rf"(?:\.[\w \t-]*+){{{MAX_KEY_PARTS}}}")
 
 
 class ConfigFile:
@@ -28,7 +35,7 @@ class ConfigFile:
         self._name, self._env = name.partition("?")[0], env or {}
         try:
             self._text = _read(name) if name else ""
-            self._document = tomllib.loads(_BARE_VARIABLE.sub(self._fill_in, self._text))
+            self._document = _parse(_BARE_VARIABLE.sub(self._fill_in, self._text))
         except (ValueError, OSError) as error:
             raise Misconfigured(f"--config {self._name}: {error}") from None
 
@@ -90,8 +97,12 @@ class ConfigFile:
         lines, at = self._text.split("\n"), 0
         for step, following in zip(place, [*place[1:], None], strict=False):
             if isinstance(step, str):
-                pattern = re.compile(rf"[^#=]*(?<![\w-]){re.escape(step)}[\"']?\s*[.=\]]")
-                found = [number for number in range(at, len(lines)) if pattern.match(lines[number])]
+                pattern = re.compile(rf"[^#=]*(?<![\w-]){re.escape(step)}[\"']?\s*+[.=\]]")
+                found = [
+                    number
+                    for number in range(at, len(lines))
+                    if pattern.match(lines[number], 0, LONGEST_KEY)
+                ]
                 at = (found[following if isinstance(following, int) else 0 :] or [at])[0]
         return f"--config {self._name}, line {at + 1}"
 
@@ -123,6 +134,15 @@ class ConfigFile:
             if re.fullmatch(r'\[?["\d, ]*\]?', value)
             else json.dumps(value, ensure_ascii=False)
         )
+
+
+def _parse(text: str) -> Json:
+    if _DEEP_KEY.search(_STRING_OR_COMMENT.sub("", text)):
+        raise ValueError(f"a key has over {MAX_KEY_PARTS} parts; shorten it")
+    try:
+        return tomllib.loads(text)
+    except RecursionError:
+        raise ValueError("its values are nested too deeply; flatten them") from None
 
 
 def _read(name: str) -> str:
