@@ -3,6 +3,7 @@
 import attrs
 import trio
 
+from buzzactors.acp import hiding
 from buzzactors.acp.actor import Agent
 from buzzactors.acp.messages import Progress, Trace
 from buzzactors.acp.process import Launcher, SystemLauncher
@@ -125,7 +126,11 @@ class Service:
         settings = self._settings
         directory = settings.state_dir.resolve()
         owner = f"{directory}:{directory.stat().st_dev}:{directory.stat().st_ino}"
-        return SystemLauncher(settings.argv, settings.child_env, settings.cwd, owner)
+        hidden = hiding.probe(settings.secrets, turned_off=settings.agent.no_hide_secrets)
+        hidden.announce()
+        return SystemLauncher(
+            settings.argv, settings.child_env, settings.cwd, owner=owner, hiding=hidden
+        )
 
     def _show(self, progress: Progress) -> None:
         self._chats[chat_of(progress.key)].progress[progress.key] = progress

@@ -13,7 +13,6 @@ from PIL import Image
 from buzzactors.base.network import Response
 from buzzactors.buzz.events import Kind
 from buzzactors.chat import attachments
-from buzzactors.conversation import chat_tools
 from buzzactors.testing.agent import echo
 from tests.helpers import picture, started, when
 
@@ -211,7 +210,7 @@ class McpClient:
     def __init__(self, harness, session=0, ticket=None):
         server = harness.agent.calls("session/new")[session]["mcpServers"][-1]
         self.ticket = ticket or server["env"][0]["value"]
-        self.path = f"/proc/self/cwd/../state/{chat_tools.SOCKET_NAME}"
+        self.path = server["args"][-1].replace("@", "\0", 1)
 
     async def call(self, tool, **arguments):
         async with await trio.open_unix_socket(self.path) as stream:

@@ -10,6 +10,7 @@ import trio
 from buzzactors.acp import messages as m
 from buzzactors.acp import quirks
 from buzzactors.acp.child import Child, ChildGone
+from buzzactors.acp.hiding import Hiding
 from buzzactors.acp.jsonrpc import RpcError
 from buzzactors.acp.keeper import CannotStart, Keeper
 from buzzactors.acp.messages import Ended, Ending
@@ -37,6 +38,10 @@ class Agent:
     show: Callable[[m.Progress], None]
     trace: Callable[[m.Trace], None] | None
     mailbox: Mailbox = attrs.field(factory=Mailbox)
+
+    @property
+    def hiding(self) -> Hiding:
+        return self.launcher.hiding
 
     def spec(self) -> Spec:
         return Spec("agent", lambda node: _Actor(self, node).run(), self.mailbox, grace=1)

@@ -7,6 +7,7 @@ import trio
 
 from buzzactors.acp import config, probe, quirks
 from buzzactors.acp.child import Child
+from buzzactors.acp.hiding import Hiding
 from buzzactors.acp.jsonrpc import RpcError
 from buzzactors.acp.options import AgentOptions
 from buzzactors.base.errors import Fatal
@@ -22,9 +23,10 @@ async def examine(
     report: Callable[[Finding], None],
     *,
     strangers: bool,
+    hiding: Hiding,
 ) -> None:
     try:
-        async with probe.visit(argv, env, cwd) as child:
+        async with probe.visit(argv, env, cwd, hiding=hiding) as child:
             report(
                 Finding(
                     "agent", f"{child.name} {dig(child.greeting, 'agentInfo', 'version') or ''}"
@@ -46,7 +48,7 @@ async def examine(
                         "choose one that `buzzactors models` lists",
                     )
                 )
-            asks, how, cure = await _asks_first(child, selectors, argv, env)
+            asks, how, cure = await _asks_first(child, selectors, argv, env, hiding=hiding)
             if options.permission_mode == "bypass-permissions":
                 report(Finding("permissions", "all are granted, as --permission-mode says"))
             elif strangers or options.permission_mode in ("plan", "dont-ask"):
@@ -80,11 +82,13 @@ async def _asks_first(
     selectors: Mapping[str, config.Selector],
     argv: Sequence[str],
     env: Mapping[str, str],
+    *,
+    hiding: Hiding,
 ) -> tuple[bool, str, str]:
     """Whether it asks, how we know, and what would make it."""
     if name := child.quirks.asking_setting:
         read = await trio.run_process(
-            [argv[0], "config", "get", name],
+            hiding.wrap([argv[0], "config", "get", name]),
             env=env,
             capture_stdout=True,
             capture_stderr=True,

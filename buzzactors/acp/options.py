@@ -52,3 +52,6 @@ class AgentOptions:
         f"One of {', '.join(PERMISSION_MODES)}. Unset, tools run for trusted people, "
         "and the owner is asked for anyone else.",
     )
+    no_hide_secrets: bool = setting(
+        False, s.switch, "Let the agent read the bot's key, tokens and state. It can then use sudo."
+    )

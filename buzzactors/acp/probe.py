@@ -9,6 +9,7 @@ import trio
 
 from buzzactors.acp.actor import start_failure
 from buzzactors.acp.child import Child, ChildGone
+from buzzactors.acp.hiding import Hiding
 from buzzactors.acp.jsonrpc import RpcError
 from buzzactors.acp.keeper import CannotStart, start_child
 from buzzactors.acp.process import SystemLauncher
@@ -17,9 +18,11 @@ from buzzactors.base.text import Json
 
 
 @asynccontextmanager
-async def visit(argv: Sequence[str], env: Mapping[str, str], cwd: Path) -> AsyncIterator[Child]:
+async def visit(
+    argv: Sequence[str], env: Mapping[str, str], cwd: Path, *, hiding: Hiding
+) -> AsyncIterator[Child]:
     """Whatever goes wrong with the agent comes out as Fatal."""
-    launcher = SystemLauncher(argv, env, cwd, owner=os.urandom(16).hex())
+    launcher = SystemLauncher(argv, env, cwd, owner=os.urandom(16).hex(), hiding=hiding)
     try:
         async with trio.open_nursery() as tasks:
             child = await start_child(tasks, launcher, 0, None)

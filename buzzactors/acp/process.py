@@ -12,13 +12,15 @@ import signal
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import Protocol
 
 import attrs
 import trio
+
+from buzzactors.acp.hiding import Hiding, Way
 
 _RLIMIT_LOCKS = 10
 _MAX_CHILDREN = 256
@@ -38,6 +40,8 @@ class Process(Protocol):
 
 
 class Launcher(Protocol):
+    @property
+    def hiding(self) -> Hiding: ...
     async def launch(self, child: int) -> Process: ...
     def kill_leftovers(self) -> None: ...
 
@@ -48,14 +52,36 @@ class SystemLauncher:
     env: Mapping[str, str] = attrs.field(repr=False)
     cwd: Path
     owner: str  # the same for every run on one state directory, and for no other
+    hiding: Hiding
 
     async def launch(self, child: int) -> Process:
+        """Raises OSError if the agent's program cannot be run."""
+        if self.hiding.way is Way.NONE:
+            return await self._spawn(child, self.argv, ())
+        reading, writing = os.pipe()
+        with closing(trio.lowlevel.FdStream(reading)) as report:
+            try:
+                argv = self.hiding.wrap(self.argv, report=writing)
+                process = await self._spawn(child, argv, (writing,))
+            finally:
+                os.close(writing)
+            try:
+                # The pipe closes without a word when the program runs.
+                if number := await report.receive_some():
+                    raise OSError(int(number), os.strerror(int(number)))
+            except BaseException:
+                process.destroy()
+                raise
+        return process
+
+    async def _spawn(self, child: int, argv: Sequence[str], pass_fds: Sequence[int]) -> Process:
         mark = self._marks[child]
         limits = (mark, resource.getrlimit(_RLIMIT_LOCKS)[1]) if sys.platform == "linux" else None
         # Shielded, or a cancellation could leave a process that nobody holds.
         with trio.move_on_after(10, shield=True):
             process = await trio.lowlevel.open_process(
-                self.argv,
+                argv,
+                pass_fds=pass_fds,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,

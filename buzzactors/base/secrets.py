@@ -6,8 +6,27 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
+import attrs
+
 _PR_SET_DUMPABLE = 4
+_MAX_FILE = 2**21
 _known: set[str] = set()
+
+
+@attrs.frozen
+class SecretPath:
+    path: Path
+    holds_tokens: bool = False  # if not, it holds state
+    make: bool = False  # a folder that is made now if it is missing
+    in_use: bool = False  # it will hold something, even if it does not yet
+    socket: Path | None = None  # the control socket in it
+
+
+@attrs.frozen
+class Secrets:
+    paths: tuple[SecretPath, ...] = ()
+    work: tuple[Path, ...] = ()  # folders that the agent must keep
+    handed_over: tuple[str, ...] = ()  # the settings that give the agent a token on purpose
 
 
 def register(*secrets: str) -> None:
@@ -16,6 +35,14 @@ def register(*secrets: str) -> None:
 
 def appears_in(text: str) -> bool:
     return any(secret in text for secret in _known)
+
+
+def appear_in_file(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return appears_in(file.read(_MAX_FILE).decode("latin-1").lower())
+    except OSError:
+        return False
 
 
 def withheld_from(env: Mapping[str, str]) -> dict[str, str]:

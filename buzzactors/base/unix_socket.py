@@ -1,7 +1,8 @@
-"""Owner-only sockets in the state directory."""
+"""Sockets that only this user may use."""
 
 import os
 import socket
+import struct
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager
 from pathlib import Path
@@ -20,3 +21,19 @@ def listening(directory: Path, name: str) -> Iterator[trio.SocketListener]:
         sock.listen()
         with trio.socket.from_stdlib_socket(sock) as ours:
             yield trio.SocketListener(ours)
+
+
+@contextmanager
+def listening_without_a_file(name: str) -> Iterator[trio.SocketListener]:
+    """In Linux's abstract namespace. Anyone can connect, so check each with `is_from_us`."""
+    with socket.socket(socket.AF_UNIX) as sock:
+        sock.bind(f"\0{name}")
+        sock.listen()
+        with trio.socket.from_stdlib_socket(sock) as ours:
+            yield trio.SocketListener(ours)
+
+
+def is_from_us(stream: trio.SocketStream) -> bool:
+    """Whether the other end is this user, or root."""
+    _, user, _ = struct.unpack("iII", stream.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return user in (0, os.geteuid())

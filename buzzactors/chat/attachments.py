@@ -4,11 +4,15 @@ import base64
 import hashlib
 import io
 import os
+from collections.abc import Collection
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import trio
 
 from buzzactors.acp.messages import text_block
+from buzzactors.base import guarded_files
 from buzzactors.base.clock import backoff, in_background
 from buzzactors.base.text import Json, fenced, file_name
 from buzzactors.chat.interface import Chat, Parcel, Rejected, Unavailable
@@ -23,7 +27,9 @@ FETCH_ATTEMPTS = 3
 _IMAGES = {"image/png": "PNG", "image/jpeg": "JPEG", "image/gif": "GIF", "image/webp": "WEBP"}
 
 
-async def unpack(chat: Chat, message: Message, cwd: Path, takes_images: bool) -> Parcel:
+async def unpack(
+    chat: Chat, message: Message, cwd: Path, takes_images: bool, *, off_limits: Collection[Path]
+) -> Parcel:
     before: list[Json] = []
     after: list[Json] = []
     remarks: list[str] = []
@@ -46,7 +52,8 @@ async def unpack(chat: Chat, message: Message, cwd: Path, takes_images: bool) ->
                 texts.append(text)
                 before.append(text_block(f"[File: {name}]\n{fenced(text)}"))
             else:
-                path = await in_background(_save, cwd, f"{message.id[-16:]}-{number}", name, data)
+                place = Path("attachments", file_name(f"{message.id[-16:]}-{number}"), name)
+                path = await in_background(partial(_save, cwd, place, data, off_limits=off_limits))
                 after.append(
                     text_block(f"The attachment {name} ({len(data)} bytes) is saved at {path}")
                 )
@@ -58,11 +65,23 @@ async def unpack(chat: Chat, message: Message, cwd: Path, takes_images: bool) ->
     return Parcel(tuple(before), tuple(after), tuple(remarks))
 
 
-def own_folder(cwd: Path) -> Path:
-    """Ours, inside the agent's working directory, and invisible to its git."""
-    (folder := cwd / OUR_FOLDER).mkdir(exist_ok=True)
-    if not os.path.lexists(folder / ".gitignore"):
-        (folder / ".gitignore").write_text("*\n")
+def own_folder(cwd: Path, off_limits: Collection[Path]) -> Path:
+    """Ours, inside the agent's working directory."""
+    # In the container image the usual name is that of the state directory.
+    usual = Path(os.path.realpath(cwd), OUR_FOLDER)
+    if any(usual == Path(os.path.realpath(path)) for path in off_limits if path.name == OUR_FOLDER):
+        return cwd / f"{OUR_FOLDER}-work"
+    return cwd / OUR_FOLDER
+
+
+def make_own_folder(cwd: Path, off_limits: Collection[Path]) -> Path:
+    """It is invisible to the agent's git."""
+    folder, real = own_folder(cwd, off_limits), Path(os.path.realpath(cwd))
+    with (
+        guarded_files.open_folder(real, off_limits, make=Path(folder.name)) as handle,
+        suppress(FileExistsError),
+    ):
+        guarded_files.write_new(handle, ".gitignore", b"*\n")
     return folder
 
 
@@ -133,9 +152,10 @@ def _as_text(attachment: Attachment, data: bytes, earlier: list[str]) -> str | N
         return None
 
 
-def _save(cwd: Path, folder: str, name: str, data: bytes) -> Path:
-    path = own_folder(cwd) / "attachments" / file_name(folder) / name
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.unlink(missing_ok=True)  # so that a link left there is not followed
-    path.write_bytes(data)
+def _save(cwd: Path, place: Path, data: bytes, *, off_limits: Collection[Path]) -> Path:
+    path, real = make_own_folder(cwd, off_limits) / place, Path(os.path.realpath(cwd))
+    with guarded_files.open_folder(real, off_limits, make=path.parent.relative_to(cwd)) as folder:
+        with suppress(FileNotFoundError):
+            os.unlink(path.name, dir_fd=folder)
+        guarded_files.write_new(folder, path.name, data)
     return path

@@ -10,8 +10,9 @@ import click
 import trio
 
 from buzzactors import settings
-from buzzactors.acp import config, probe, quirks
+from buzzactors.acp import config, hiding, probe, quirks
 from buzzactors.acp.child import Child
+from buzzactors.base import secrets
 from buzzactors.base.errors import Fatal
 from buzzactors.base.text import Json, dig, objects
 from buzzactors.cli.flags import given, setting_flags
@@ -21,17 +22,20 @@ T = TypeVar("T")
 
 LOGIN_TIMEOUT = 600
 
-_agent_flags = setting_flags(only=("agent_command", "agent_args"))
+_agent_flags = setting_flags(only=("agent_command", "agent_args", "no_hide_secrets"))
 _json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
 def _ask(flags: Json, question: Callable[[Child], Awaitable[T]]) -> T:
     agent = settings.agent_options(Sources(given(flags), os.environ))
     argv = quirks.command_line(agent.agent_command, agent.agent_args)
+    ours = settings.secrets_at_hand(given(flags), os.environ)
+    secrets.seal_process()
+    hidden = hiding.probe(ours, turned_off=agent.no_hide_secrets)
 
     async def visit() -> T:
         env = settings.child_environment(agent, os.environ, None)
-        async with probe.visit(argv, env, Path.cwd()) as child:
+        async with probe.visit(argv, env, Path.cwd(), hiding=hidden) as child:
             return await question(child)
 
     return trio.run(visit)

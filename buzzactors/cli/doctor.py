@@ -11,6 +11,7 @@ import trio
 
 from buzzactors import settings
 from buzzactors.acp import doctor as agent_doctor
+from buzzactors.acp.hiding import probe
 from buzzactors.base import secrets
 from buzzactors.base.errors import Fatal
 from buzzactors.base.finding import Finding
@@ -29,7 +30,7 @@ MIN_FREE = 100 * 2**20
 @click.argument("name", required=False)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def doctor(name: str | None, as_json: bool, **flags: Any) -> None:
-    """Check the key, clock, relay, membership, owner, state and agent."""
+    """Check the key, clock, relay, membership, owner, state, secrets and agent."""
     logs.configure("error" if as_json else "warning")
     findings: list[Finding] = []
 
@@ -60,10 +61,21 @@ async def _examine(loaded: settings.Settings, report: Callable[[Finding], None])
     if loaded.discord:
         await discord_doctor.examine(loaded.discord.access, Internet(), report)
     report(_state_directory(loaded))
+    try:
+        hiding = probe(loaded.secrets, turned_off=loaded.agent.no_hide_secrets)
+    except Fatal as error:
+        return report(Finding.of_error("secrets", error))
+    report(hiding.finding())
     strangers = bool(loaded.buzz and loaded.buzz.respond_to == "anyone")
     strangers |= bool(loaded.discord and loaded.discord.access.admits_strangers)
     await agent_doctor.examine(
-        loaded.agent, loaded.argv, loaded.child_env, loaded.cwd, report, strangers=strangers
+        loaded.agent,
+        loaded.argv,
+        loaded.child_env,
+        loaded.cwd,
+        report,
+        strangers=strangers,
+        hiding=hiding,
     )
 
 

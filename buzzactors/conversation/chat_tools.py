@@ -1,5 +1,6 @@
 """The built-in MCP server: lets an agent act in its own conversation, without the chat's key."""
 
+import hashlib
 import hmac
 import os
 import sys
@@ -23,6 +24,8 @@ from buzzactors.store import inbox, outbox, sessions
 from buzzactors.store.records import Message, chat_of
 
 SOCKET_NAME = "tools.sock"
+# On Linux the state directory is hidden from the agent, so the socket has a name and no file.
+_ABSTRACT = sys.platform == "linux"
 MAX_REQUEST = 2**20
 MAX_UNDELIVERED = 50
 MCP_VERSIONS = ("2025-06-18", "2025-03-26", "2024-11-05")
@@ -67,9 +70,16 @@ def server_for(around: Surroundings, key: str) -> Json:
     return {
         "name": "chat",
         "command": sys.executable,
-        "args": ["-I", "-S", pipe, str(around.store.directory), SOCKET_NAME],
+        "args": ["-I", "-S", pipe, _address(around)],
         "env": [{"name": "BUZZACTORS_TICKET", "value": _ticket(around, key)}],
     }
+
+
+def _address(around: Surroundings) -> str:
+    """The name is new at each start, as tickets are, so that nobody can take it first."""
+    if _ABSTRACT:
+        return f"@buzzactors-tools-{hashlib.sha256(around.secret).hexdigest()[:32]}"
+    return str(around.store.directory / SOCKET_NAME)
 
 
 def _ticket(around: Surroundings, key: str) -> str:
@@ -78,7 +88,11 @@ def _ticket(around: Surroundings, key: str) -> str:
 
 def chat_tools(around: Surroundings) -> Spec:
     async def run(node: Node) -> None:
-        with unix_socket.listening(around.store.directory, SOCKET_NAME) as listener:
+        with (
+            unix_socket.listening_without_a_file(_address(around).removeprefix("@"))
+            if _ABSTRACT
+            else unix_socket.listening(around.store.directory, SOCKET_NAME)
+        ) as listener:
             node.ready()
             await trio.serve_listeners(partial(_serve, around), [listener])
 
@@ -86,6 +100,8 @@ def chat_tools(around: Surroundings) -> Spec:
 
 
 async def _serve(around: Surroundings, stream: trio.SocketStream) -> None:
+    if _ABSTRACT and not unix_socket.is_from_us(stream):
+        return
     lines, tools = jsonrpc.Lines(MAX_REQUEST), None
     with suppress(trio.BrokenResourceError):
         while data := await stream.receive_some():

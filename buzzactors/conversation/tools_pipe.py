@@ -10,9 +10,12 @@ import threading
 
 
 def main() -> None:
-    os.chdir(sys.argv[1])  # a socket's path must be short
     service = socket.socket(socket.AF_UNIX)
-    service.connect(sys.argv[2])
+    if (address := sys.argv[1]).startswith("@"):
+        service.connect(f"\0{address[1:]}")
+    else:
+        os.chdir(os.path.dirname(address))  # a socket's path must be short
+        service.connect(os.path.basename(address))
     service.sendall(os.environ["BUZZACTORS_TICKET"].encode() + b"\n")
 
     def forward_requests() -> None:

@@ -122,7 +122,11 @@ class Turn:
         for message in messages:
             if message.attachments:
                 parcel = await attachments.unpack(
-                    self._chat, message, self._cwd, self._takes_images
+                    self._chat,
+                    message,
+                    self._cwd,
+                    self._takes_images,
+                    off_limits=workspace.off_limits(self._around),
                 )
                 parcels[message.id] = parcel
                 self.remarks += parcel.remarks

@@ -7,14 +7,16 @@ import mimetypes
 import os
 import subprocess
 import threading
+from functools import partial
 from pathlib import Path
 
+from buzzactors.acp.hiding import Hiding
 from buzzactors.acp.messages import File
 from buzzactors.acp.transcript import MAX_FILE_BYTES
-from buzzactors.base import secrets
+from buzzactors.base import guarded_files, secrets
 from buzzactors.base.clock import in_background
 from buzzactors.base.text import file_name, one_line
-from buzzactors.chat.attachments import OUR_FOLDER, own_folder
+from buzzactors.chat.attachments import make_own_folder, own_folder
 from buzzactors.conversation.surroundings import Surroundings
 from buzzactors.store import inbox
 from buzzactors.store.records import Message
@@ -29,24 +31,32 @@ class GitFailed(Exception):
     pass
 
 
+def off_limits(around: Surroundings) -> tuple[Path, ...]:
+    """What we neither read nor write for the agent, even where the hiding is turned off."""
+    return (around.store.directory, *around.agent.hiding.off_limits)
+
+
 def directory(around: Surroundings, message: Message) -> Path:
     """It follows from the key, so every resume gets the same."""
     base = _base(around, message)
     if around.options.workspace == "worktree" and message.in_thread:
-        return (
-            base / OUR_FOLDER / "worktrees" / hashlib.sha256(message.key.encode()).hexdigest()[:12]
-        )
+        name = hashlib.sha256(message.key.encode()).hexdigest()[:12]
+        return own_folder(base, off_limits(around)) / "worktrees" / name
     return base
 
 
 async def prepare(around: Surroundings, message: Message) -> Path:
     base, tree = _base(around, message), directory(around, message)
     if tree != base and not (tree / ".git").exists():
+        git = partial(_git, around.agent.hiding)
         branch = f"buzzactors/{tree.name}"
-        known = await _git(base, "branch", "--list", branch)
-        own_folder(base)
+        known = await git(base, "branch", "--list", branch)
+        try:
+            make_own_folder(base, off_limits(around))
+        except OSError as error:
+            raise GitFailed(f"{tree.parent.parent}: {error.strerror}") from None
         # --force, since git may still list a worktree whose folder someone deleted.
-        await _git(
+        await git(
             base, "worktree", "add", "--force", str(tree), *([branch] if known else ["-b", branch])
         )
     return tree
@@ -59,17 +69,18 @@ async def tidy(around: Surroundings, key: str) -> None:
     ):
         return
     base, tree = _base(around, message), directory(around, message)
+    git = partial(_git, around.agent.hiding)
     try:
         if tree != base and (tree / ".git").exists():
-            changes = await _git(
+            changes = await git(
                 tree, "status", "--porcelain", "--ignored", "--untracked-files=normal"
             )
-            unmerged = await _git(
-                base, "rev-list", "-1", await _git(tree, "rev-parse", "HEAD"), "^HEAD"
+            unmerged = await git(
+                base, "rev-list", "-1", await git(tree, "rev-parse", "HEAD"), "^HEAD"
             )
             if not changes and not unmerged:
-                await _git(base, "worktree", "remove", str(tree))
-                await _git(base, "branch", "-d", f"buzzactors/{tree.name}")
+                await git(base, "worktree", "remove", str(tree))
+                await git(base, "branch", "-d", f"buzzactors/{tree.name}")
     except GitFailed as error:
         log.warning("cannot tidy %s: %s", tree, error)
 
@@ -79,13 +90,9 @@ async def read_file(around: Surroundings, cwd: Path, path: Path) -> File:
 
     def read() -> File:
         real = (cwd / path).resolve()
-        if not real.is_relative_to(cwd.resolve()) or real.is_relative_to(
-            around.store.directory.resolve()
-        ):
+        if not real.is_relative_to(cwd.resolve()):
             raise ValueError("it is outside the workspace")
-        if not real.is_file():
-            raise ValueError("there is no such file")
-        with real.open("rb") as file:
+        with guarded_files.open_file(real, off_limits(around)) as file:
             data = file.read(MAX_FILE_BYTES + 1)
         if not 0 < len(data) <= MAX_FILE_BYTES:
             raise ValueError(f"it is empty, or over {MAX_FILE_BYTES >> 20} MiB")
@@ -96,6 +103,10 @@ async def read_file(around: Surroundings, cwd: Path, path: Path) -> File:
 
     try:
         return await in_background(read)
+    except guarded_files.OffLimits:
+        raise ValueError("it is hidden from the agent") from None
+    except (FileNotFoundError, NotADirectoryError):
+        raise ValueError("there is no such file") from None
     except (OSError, RuntimeError) as error:
         raise ValueError(f"it cannot be read ({type(error).__name__})") from None
 
@@ -105,14 +116,16 @@ def _base(around: Surroundings, message: Message) -> Path:
     return (own and own.cwd) or around.agent.cwd
 
 
-async def _git(folder: Path, *args: str) -> str:
+async def _git(hiding: Hiding, folder: Path, *args: str) -> str:
     def run() -> str:
-        # The agent can write the repository's hooks and filters, so they get none of our secrets.
+        # The agent can write the repository's hooks and filters, so git runs as the agent does.
         command = ["git", "-C", str(folder), *args]
         try:
             with _one_at_a_time:
                 done = subprocess.run(
-                    command,
+                    hiding.wrap(command),
+                    cwd="/",
+                    stdin=subprocess.DEVNULL,
                     capture_output=True,
                     text=True,
                     errors="replace",

@@ -13,6 +13,7 @@ from buzzactors.acp import quirks
 from buzzactors.acp.options import AgentOptions
 from buzzactors.base import secrets
 from buzzactors.base.errors import Misconfigured
+from buzzactors.base.secrets import Secrets
 from buzzactors.base.setting import declared
 from buzzactors.buzz import rules
 from buzzactors.buzz.briefing import shared_credentials
@@ -23,7 +24,7 @@ from buzzactors.discord.options import DiscordOptions
 from buzzactors.ops import bots
 from buzzactors.ops.options import ServiceOptions
 from buzzactors.ops.systemd import Systemd
-from buzzactors.settings import openab
+from buzzactors.settings import openab, secret_paths
 from buzzactors.settings.config_file import ConfigFile
 from buzzactors.settings.sources import GROUPS, PREFIX, Sources, variables
 
@@ -54,10 +55,11 @@ class Settings:
     child_env: Mapping[str, str] = attrs.field(repr=False)
     stop_within: float
     systemd: Systemd
+    secrets: Secrets = attrs.field(factory=Secrets)
 
 
 def load(flags: Mapping[str, object], env: Mapping[str, str]) -> Settings:
-    file = _config_file(Sources(flags, env))
+    file = ConfigFile(config := _config_name(Sources(flags, env)), env)
     sources = Sources(flags, env, _settings_in(file))
     service, agent = sources.read(ServiceOptions), agent_options(sources)
     discord, buzz = openab.discord_options(file, env), _buzz_options(sources, file, agent)
@@ -70,7 +72,7 @@ def load(flags: Mapping[str, object], env: Mapping[str, str]) -> Settings:
     _warn_of_unused(env)
     table = file.table(openab.AgentTable, "agent") if "agent" in file else None
     cwd = table.working_dir if table else Path.cwd()
-    return Settings(
+    loaded = Settings(
         service,
         agent,
         _conversation_options(sources, file, cwd),
@@ -85,6 +87,35 @@ def load(flags: Mapping[str, object], env: Mapping[str, str]) -> Settings:
         stop_within=0.6 if "BUZZ_MANAGED_AGENT" in env else 9,
         systemd=Systemd(env),
     )
+    return _with_secrets(loaded, sources, config)
+
+
+def secrets_at_hand(flags: Mapping[str, object], env: Mapping[str, str]) -> Secrets:
+    """For commands that start the agent even if the settings name no bot, or are wrong."""
+    logging.disable(logging.WARNING)
+    try:
+        return attrs.evolve(load(flags, env).secrets, work=(Path.cwd(),))
+    except Misconfigured:
+        return secret_paths.without_settings(Sources(flags, env))
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def _with_secrets(loaded: Settings, sources: Sources, config: str) -> Settings:
+    channels = loaded.conversation.by_channel.values()
+    shared = bool(loaded.buzz and loaded.buzz.share_key)
+    ours = secret_paths.find(
+        _with_key(sources),
+        config=config,
+        state_dir=loaded.state_dir,
+        work=(loaded.cwd, *(own.cwd for own in channels if own.cwd)),
+        given_to_agent={
+            "--share-key" if shared else "[agent]": loaded.child_env,
+            "[mcp_servers]": loaded.conversation.mcp_servers,
+        },
+    )
+    discord = loaded.discord and openab.kept_from(ours, loaded.discord)
+    return attrs.evolve(loaded, secrets=ours, discord=discord)
 
 
 def agent_options(sources: Sources) -> AgentOptions:
@@ -125,7 +156,7 @@ def child_environment(
     return quirks.environment(agent.agent_command, inherited)
 
 
-def _config_file(sources: Sources) -> ConfigFile:
+def _config_name(sources: Sources) -> str:
     service = sources.read(ServiceOptions)
     name = service.config
     if not name and service.bot:
@@ -139,7 +170,7 @@ def _config_file(sources: Sources) -> ConfigFile:
         not name and not _with_key(sources).read(BuzzOptions).keys and os.path.exists("config.toml")
     ):
         name = "config.toml"
-    return ConfigFile(name, sources.env)
+    return name
 
 
 def _settings_in(file: ConfigFile) -> dict[str, tuple[str, object]]:

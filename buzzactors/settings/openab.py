@@ -1,15 +1,16 @@
 """The tables of OpenAB's config file, as our settings."""
 
 import logging
-from collections.abc import Mapping
-from functools import partial
+import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import attrs
 
-from buzzactors.base import secrets
+from buzzactors.base import guarded_files, secrets
 from buzzactors.base import setting as s
 from buzzactors.base.errors import Misconfigured
+from buzzactors.base.secrets import Secrets
 from buzzactors.base.setting import setting
 from buzzactors.discord import options as d
 from buzzactors.settings.config_file import ConfigFile
@@ -82,7 +83,7 @@ def discord_options(file: ConfigFile, env: Mapping[str, str]) -> d.DiscordOption
         stt,
         file.table(d.Markdown, "markdown").tables,
         cron.jobs,
-        partial(_user_jobs, home / cron.usercron_path, env)
+        _UserJobs(home / cron.usercron_path, env)
         if cron.usercron_enabled and cron.usercron_path
         else None,
         home / "thread_map.json",
@@ -91,17 +92,46 @@ def discord_options(file: ConfigFile, env: Mapping[str, str]) -> d.DiscordOption
     return options
 
 
-def _user_jobs(path: Path, env: Mapping[str, str]) -> tuple[list[d.Job], list[str]]:
-    """The good jobs, and what is wrong with the others. The agent may write this file."""
-    jobs, complaints = [], []
-    try:
-        file = ConfigFile(str(path) if path.exists() else "", secrets.withheld_from(env))
-        listed = file.get("jobs", expand=False) or []
-        for number in range(len(listed) if isinstance(listed, list) else 1):
-            try:
-                jobs.append(file.table(d.Job, "jobs", number))
-            except Misconfigured as error:
-                complaints.append(str(error))
-    except Misconfigured as error:
-        complaints.append(str(error))
-    return jobs, complaints
+def kept_from(ours: Secrets, options: d.DiscordOptions) -> d.DiscordOptions:
+    """The usercron file may not lead to a secret, unless the operator put it beside one."""
+    if not isinstance(jobs := options.user_jobs, _UserJobs):
+        return options
+    paths = [secret.path for secret in ours.paths]
+    off_limits = [] if any(map(jobs.path.is_relative_to, paths)) else paths
+    return attrs.evolve(options, user_jobs=attrs.evolve(jobs, off_limits=off_limits))
+
+
+@attrs.frozen
+class _UserJobs:
+    """Reads the usercron file, which the agent may write."""
+
+    path: Path
+    env: Mapping[str, str] = attrs.field(repr=False)
+    off_limits: Sequence[Path] = ()
+
+    def __call__(self) -> tuple[list[d.Job], list[str]]:
+        """The good jobs, and what is wrong with the others."""
+        if not os.path.exists(self.path):
+            return [], []
+        try:
+            with guarded_files.open_file(
+                Path(os.path.realpath(self.path)), self.off_limits
+            ) as file:
+                jobs, complaints = self._parse(opened := f"/dev/fd/{file.fileno()}")
+        except OSError as error:
+            return [], [f"{self.path}: {error.strerror}"]
+        return jobs, [complaint.replace(opened, str(self.path)) for complaint in complaints]
+
+    def _parse(self, name: str) -> tuple[list[d.Job], list[str]]:
+        jobs, complaints = [], []
+        try:
+            file = ConfigFile(name, secrets.withheld_from(self.env))
+            listed = file.get("jobs", expand=False) or []
+            for number in range(len(listed) if isinstance(listed, list) else 1):
+                try:
+                    jobs.append(file.table(d.Job, "jobs", number))
+                except Misconfigured as error:
+                    complaints.append(str(error))
+        except Misconfigured as error:
+            complaints.append(str(error))
+        return jobs, complaints

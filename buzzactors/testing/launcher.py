@@ -3,6 +3,7 @@
 import trio
 import trio.testing
 
+from buzzactors.acp.hiding import Hiding
 from buzzactors.testing.agent import AgentRun, ScriptedAgent
 
 
@@ -47,6 +48,7 @@ class MemoryProcess:
 class MemoryLauncher:
     def __init__(self, agent: ScriptedAgent, tasks: trio.Nursery) -> None:
         self.processes: list[MemoryProcess] = []  # all that ever started
+        self.hiding = Hiding()
         self._agent = agent
         self._tasks = tasks
 
