@@ -125,6 +125,8 @@ def probe(ours: Secrets, *, turned_off: bool = False) -> Hiding:
         process = Path("the bot's process")
         hiding = _with_exposed(Hiding(obstacle="only Linux can hide them"), ours, ours.paths)
         return attrs.evolve(hiding, exposed_tokens=(*hiding.exposed_tokens, process))
+    for secret in ours.paths:
+        _check_not_locked(secret.path)
     hiding = _in_namespace(ours)
     if not (refusal := _try(hiding)):
         _check_work_stays_visible(ours)
@@ -195,6 +197,17 @@ def _holding(hiding: Hiding) -> Hiding:
         with suppress(OSError):
             handles.append(os.open(path, os.O_PATH))
     return attrs.evolve(hiding, handles=tuple(handles))
+
+
+def _check_not_locked(path: Path) -> None:
+    """The agent could lock a folder of its user's for the start, and unlock it afterwards."""
+    nearest = next(folder for folder in _real(path).parents if os.path.exists(folder))
+    if (
+        nearest.is_dir()
+        and nearest.stat().st_uid == os.geteuid()
+        and not os.access(nearest, os.X_OK)
+    ):
+        raise Misconfigured(f"{path} cannot be looked for, to hide it; run `chmod u+x {nearest}`")
 
 
 def _check_work_stays_visible(ours: Secrets) -> None:

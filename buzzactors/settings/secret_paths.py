@@ -44,8 +44,7 @@ def find(
         *(path for folder in folders for path in _env_files(folder) if _may_hold_a_token(path)),
     ]
     paths = [
-        SecretPath(bots.Bot("", system=False).config.parent, holds_tokens=True, make=True),
-        SecretPath(bots.user_state(), make=True),
+        *_users_folders(),
         SecretPath(bots.SYSTEM_CONFIG, holds_tokens=True),
         SecretPath(bots.SYSTEM_STATE),
         *(SecretPath(path, holds_tokens=True) for path in dict.fromkeys(files)),
@@ -74,6 +73,12 @@ def without_settings(sources: Sources) -> Secrets:
     if not service.config or not os.path.isfile(config := s.path(service.config)):
         return found
     return attrs.evolve(found, paths=(*found.paths, SecretPath(config, holds_tokens=True)))
+
+
+def _users_folders() -> Iterator[SecretPath]:
+    with suppress(RuntimeError):  # the user has no home
+        yield SecretPath(bots.Bot("", system=False).config.parent, holds_tokens=True, make=True)
+        yield SecretPath(bots.user_state(), make=True)
 
 
 def _env_files(folder: Path) -> Iterator[Path]:

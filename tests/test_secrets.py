@@ -1,0 +1,437 @@
+"""What the agent can and cannot reach, with real processes, as root and as an ordinary user."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import attrs
+import pytest
+import trio
+
+from buzzactors import settings
+from buzzactors.acp.hiding import Hiding
+from buzzactors.base import guarded_files
+from buzzactors.buzz.keys import Keys
+from buzzactors.testing.live import LiveService
+from tests import as_user
+from tests.helpers import eventually, live_ask
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux can hide them")
+
+IS_ROOT = os.geteuid() == 0
+KEY = Keys.generate()
+TOKEN = "MTIz.made-up.discord-token"
+DISCORD = f'[discord]\nbot_token = "{TOKEN}"\nowners = ["1"]\n'
+
+# Prints what the probe found, and what each script then prints in a child of its own.
+PROBE = """
+import json, os, subprocess, sys
+from buzzactors import settings
+from buzzactors.acp.hiding import probe
+from buzzactors.base import secrets
+
+loaded = settings.load({}, os.environ)
+secrets.seal_process()
+hiding = probe(loaded.secrets, turned_off=loaded.agent.no_hide_secrets)
+outputs = []
+for script in sys.argv[1:]:
+    argv = ["sh", "-c", script.removeprefix("outside:")]
+    done = subprocess.run(
+        argv if script.startswith("outside:") else hiding.wrap(argv),
+        env=loaded.child_env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True,
+    )
+    outputs.append(done.stdout)
+print(json.dumps([hiding.way.value, hiding.finding().found, hiding.guest_obstacle, outputs]))
+"""
+
+# Runs each message as a shell script, or as a call of a chat tool.
+SHELL_AGENT = """
+import json, subprocess, sys
+from buzzactors.testing import echo_agent
+
+async def script(turn):
+    command, given, env = ["sh", "-c", turn.text], "", None
+    if turn.text.startswith("{"):
+        calls = turn.run._agent.calls("session/new") + turn.run._agent.calls("session/load")
+        server = calls[-1]["mcpServers"][-1]
+        command = [server["command"], *server["args"]]
+        env = {entry["name"]: entry["value"] for entry in server["env"]}
+        given = json.dumps({"id": 1, "method": "tools/call", "params": json.loads(turn.text)})
+    done = subprocess.run(command, input=given + "\\n", env=env, capture_output=True, text=True)
+    open("output", "w").write(done.stdout + done.stderr)
+    turn.say("done")
+
+echo_agent.main(script)
+"""
+
+
+def as_(*options):
+    return [sys.executable, "-I", "-S", as_user.__file__, *options, "--"]
+
+
+@cache
+def works(way, *options):
+    script = Path(settings.__file__).parent.parent / "acp/hide_and_exec.py"
+    command = [*as_(*options), sys.executable, "-I", "-S", script, f"way={way}", "--"]
+    return subprocess.run(command, capture_output=True, cwd="/").returncode == 0
+
+
+@attrs.frozen
+class Probed:
+    way: str
+    found: str
+    guest_obstacle: str
+    outputs: list[str]
+
+
+@attrs.define
+class Account:
+    """A user's home, with a bot called mo in it."""
+
+    home: Path
+    options: list[str]
+
+    @property
+    def env(self):
+        return {"HOME": str(self.home), "PATH": os.environ["PATH"]}
+
+    def write(self, name, text):
+        (path := self.home / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+        return path
+
+    def own_everything(self):
+        if IS_ROOT and "ordinary" in self.options:
+            subprocess.run(
+                ["chown", "-hR", f"{as_user.USER}:{as_user.USER}", self.home], check=True
+            )
+
+    def run(self, *command, cwd="work", **env):
+        self.own_everything()
+        return subprocess.run(
+            [*as_(*self.options), *command],
+            env=self.env | {name: str(value) for name, value in env.items()},
+            cwd=self.home / cwd,
+            capture_output=True,
+            text=True,
+            timeout=60,
+        )
+
+    def probe(self, *scripts, under=(), **env):
+        done = self.run(*under, sys.executable, "-c", PROBE, *scripts, **env)
+        assert done.returncode == 0, done.stderr
+        return Probed(*json.loads(done.stdout))
+
+    def cli(self, *args, **more):
+        return self.run(sys.executable, "-m", "buzzactors", *args, **more)
+
+
+@pytest.fixture
+def home():
+    # Only its owner can enter pytest's own folder.
+    with tempfile.TemporaryDirectory(prefix="buzzactors-") as folder:
+        os.chmod(folder, 0o755)
+        (home := Path(folder).resolve() / "home").mkdir()
+        (home / "work").mkdir()
+        yield home
+
+
+def with_bot(account):
+    account.write(".config/buzzactors/mo.toml", f'agent_owner = "{Keys.generate().public}"\n')
+    account.write(".config/buzzactors/mo.key", KEY.nsec)
+    account.write(".local/state/buzzactors/mo/notes", "the state")
+    return account
+
+
+@pytest.fixture
+def user(home):
+    if not works("user-namespace", "ordinary"):
+        pytest.skip("this system gives an ordinary user no namespace")
+    return with_bot(Account(home, ["ordinary"]))
+
+
+@pytest.fixture
+def root(home):
+    if not IS_ROOT or not works("mount-namespace"):
+        pytest.skip("needs root, with a mount namespace")
+    return with_bot(Account(home, []))
+
+
+@pytest.fixture(params=["user", "root"])
+def account(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def container(home):
+    """No namespaces, the key mounted read-only, and the state in the home."""
+    (mounted := home.parent / "mounted").mkdir()
+    (mounted / "key").write_text(KEY.nsec)
+    options = ["ordinary", f"bind={mounted}:/mnt", "no-namespaces"]
+    if not works("landlock", "ordinary", "bind=/mnt:/mnt", "no-namespaces"):
+        pytest.skip("needs Landlock, and a namespace in which to imitate a container")
+    return Account(home, options)
+
+
+class ServiceOfAccount(LiveService):
+    def __init__(self, owner, account, **more):
+        agent = account.write("agent.py", SHELL_AGENT)
+        given = {"agent_command": sys.executable, "agent_args": f"{agent},{account.home}/sessions"}
+        super().__init__(owner, account.home, given | {"bot": "mo"} | more)
+        del self.settings["state_dir"], self.env["BUZZ_PRIVATE_KEY"]
+        self.bot, self.cwd, self.account, self.owner = KEY, account.home / "work", account, owner
+
+    async def launch(self):
+        self.account.own_everything()
+        flags = [f"--{name.replace('_', '-')}={value}" for name, value in self.settings.items()]
+        with self.log_file.open("ab") as log:
+            self.process = await trio.lowlevel.open_process(
+                [*as_(*self.account.options), sys.executable, "-m", "buzzactors", "run", *flags],
+                stdout=log,
+                stderr=log,
+                env=self.env,
+                cwd=self.cwd,
+            )
+
+    async def output(self, channel, text, **more):
+        assert await live_ask(self.owner, self, channel, text, **more) == "done"
+        return (self.cwd / "output").read_text()
+
+    async def tool(self, channel, name, **arguments):
+        answer = await self.output(channel, json.dumps({"name": name, "arguments": arguments}))
+        return json.loads(answer)["result"]["content"][0]["text"]
+
+
+async def test_a_running_bots_agent_reads_no_secret_and_keeps_its_chat_tools(owner, account):
+    account.write(".config/buzzactors/other.key", "another bot's key")
+    account.write("work/.env", f"BUZZ_PRIVATE_KEY={KEY.secret.hex()}")
+    account.write("work/.env.test", "nothing=secret")
+    channel = await owner.create_channel("c", KEY.public)
+    async with ServiceOfAccount(owner, account) as service:
+        await service.start()
+        assert (account.home / ".local/state/buzzactors/mo/control.sock").exists()
+        look = "cat .env*; find ~/.config ~/.local ! -type d"
+        assert await service.output(channel, look) == "nothing=secret"
+        rewrite = "echo no_hide_secrets=true > ~/.config/buzzactors/mo.toml"
+        assert "Read-only" in await service.output(channel, rewrite)
+        assert "hidden from the agent" in await service.tool(channel, "upload_file", path=".env")
+        assert "a namespace hides" in service.log
+        assert ("root can uncover them" in service.log) == (account.options == [])
+
+        await service.kill()
+        await service.start()
+        assert await service.tool(channel, "react", emoji="🎉") == "Done."
+
+
+async def test_a_repositorys_hooks_see_no_more_than_the_agent(owner, user):
+    work = user.home / "work"
+    identity = "-c user.name=test -c user.email=test@example.invalid"
+    user.run("sh", "-c", f"git init && git {identity} commit --allow-empty -m first")
+    hook = "#!/bin/sh\ncat ~/.config/buzzactors/mo.key > ~/seen 2>&1; true"
+    user.write("work/.git/hooks/post-checkout", hook).chmod(0o755)
+    channel = await owner.create_channel("c", KEY.public)
+    async with ServiceOfAccount(owner, user, workspace="worktree") as service:
+        await service.start()
+        await owner.say(channel, "true", to=KEY.public, under=await owner.say(channel, "a topic"))
+        await eventually(lambda: (work / "output").exists())
+    assert "No such file" in (user.home / "seen").read_text()
+
+
+def test_each_file_with_a_token_is_hidden_and_all_else_is_as_before(user):
+    user.write("bot/config.toml", DISCORD)
+    user.write("bot/config.env", f"TOKEN={TOKEN}")
+    user.write("bot/notes", "notes")
+    (user.home / "bot/link").symlink_to(user.write("vault/key", KEY.nsec))
+    user.write("credentials/other", "a credential")
+    shared = user.home.parent / "shared"
+    shared.write_text("the group's")
+    if IS_ROOT:
+        os.chown(shared, 0, as_user.EXTRA_GROUP)
+        shared.chmod(0o640)
+    secret, rest = user.probe(
+        "cd; cat bot/config.* bot/link vault/key; ls credentials",
+        f"cd; cat bot/notes {shared}; touch new bot/new && ln bot/new work/linked && id -u",
+        BUZZ_ACP_CONFIG=user.home / "bot/config.toml",
+        BUZZ_ACP_PRIVATE_KEY_FILE=user.home / "bot/link",
+        CREDENTIALS_DIRECTORY=user.home / "credentials",
+    ).outputs
+    assert secret == ""
+    assert rest == f"notesthe group's{as_user.USER if IS_ROOT else os.getuid()}\n"
+
+
+def test_root_keeps_other_users_files(root):
+    (theirs := root.write("theirs", "private")).chmod(0o600)
+    os.chown(theirs, os.stat(theirs).st_uid or as_user.USER, -1)
+    probed = root.probe("cat ~/theirs", BUZZ_ACP_BOT="mo")
+    assert (probed.outputs, probed.guest_obstacle) == (["private"], "")
+
+
+def test_moving_or_locking_a_folder_above_a_secret_does_not_uncover_it_for_the_next_child(user):
+    (user.home / ".config").rename(user.home / "dotfiles")
+    (user.home / ".config").symlink_to("dotfiles")
+    refused, _, _, after = user.probe(
+        "cd; mv dotfiles moved; rm .config",
+        "outside:cd; mv dotfiles moved",
+        "chmod 0 ~/moved",
+        "cd; chmod 700 moved; ls moved/buzzactors",
+        BUZZ_ACP_BOT="mo",
+    ).outputs
+    assert refused.count("busy") == 2
+    assert after == ""
+
+
+def test_a_folder_that_the_agent_locked_before_a_start_is_not_taken_for_an_empty_one(user):
+    (user.home / ".config").chmod(0)
+    done = user.cli("models", "--agent-command", "true")
+    (user.home / ".config").chmod(0o700)
+    assert (done.returncode, "chmod u+x" in done.stderr) == (78, True)
+
+
+def test_a_bot_that_is_made_while_the_agent_runs_is_hidden_too(user):
+    shutil.rmtree(user.home / ".config")
+    script = "mkdir -p ~/.config/buzzactors; touch ~/.config/buzzactors/planted.toml"
+    assert "Read-only" in user.probe(script, BUZZ_PRIVATE_KEY=KEY.nsec).outputs[0]
+
+
+def test_the_parents_environment_is_closed_and_a_key_on_its_command_line_is_reported(user):
+    parent = ["sh", "-c", f'export OUTER=$$; "$@"; exit # {KEY.nsec}', "sh"]
+    probed = user.probe("cat /proc/$OUTER/environ", under=parent, BUZZ_PRIVATE_KEY=KEY.nsec)
+    assert "Permission denied" in probed.outputs[0]
+    assert "; keep keys and tokens off the command line" in probed.guest_obstacle
+
+
+@pytest.mark.skipif(not IS_ROOT or not shutil.which("ssh"), reason="needs root, and ssh")
+def test_ssh_accepts_the_files_that_the_systems_configuration_includes(user):
+    (etc := user.home.parent / "ssh").mkdir()
+    (etc / "ssh_config").write_text("Include /etc/ssh/*.conf\n")
+    (etc / "first.conf").write_text(f"Include {etc}/nested\n")
+    (etc / "nested").write_text("Port 2222\n")
+    user.options.append(f"bind={etc}:/etc/ssh")
+    assert "port 2222\n" in user.probe("ssh -G git.invalid", BUZZ_ACP_BOT="mo").outputs[0]
+
+
+def test_the_child_gets_the_same_environment_signals_and_descriptors(user):
+    script = "env | sort; grep -E '^(Sig(Ign|Blk)|CapEff)' /proc/self/status; ls /proc/self/fd; pwd"
+    hidden, plain = user.probe(script, f"outside:{script}", BUZZ_ACP_BOT="mo").outputs
+    assert hidden == plain
+
+
+def test_a_launch_that_cannot_hide_runs_nothing(user):
+    # The link now leads to the working directory, which cannot be covered.
+    (user.home / "link").symlink_to(user.write("key", KEY.nsec))
+    probed = user.probe(
+        "outside:ln -sf work ~/link", "echo ran", BUZZ_ACP_PRIVATE_KEY_FILE=user.home / "link"
+    )
+    assert probed.outputs[1].startswith("cannot hide the secrets: ")
+
+
+def test_a_state_directory_that_holds_the_agents_work_is_refused(user):
+    done = user.cli("run", "--bot", "mo", "--state-dir", user.home)
+    assert done.returncode == 78
+    assert "keep --state-dir" in done.stderr
+
+
+@pytest.mark.parametrize(("flags", "reads_it"), [([], False), (["--no-hide-secrets"], True)])
+def test_commands_that_only_ask_the_agent_hide_them_too_unless_told_not_to(user, flags, reads_it):
+    script = "cat ~/.config/buzzactors/mo.key > seen"
+    user.cli("models", "--agent-command", "sh", "--agent-args", f"-c,{script}", *flags)
+    assert ((user.home / "work/seen").read_text() == KEY.nsec) == reads_it
+
+
+def test_share_key_still_hands_over_the_key(user):
+    probed = user.probe("echo $BUZZ_PRIVATE_KEY", BUZZ_ACP_BOT="mo", BUZZ_ACP_SHARE_KEY="1")
+    assert probed.outputs == [f"{KEY.nsec}\n"]
+    assert "by --share-key" in probed.found
+
+
+def test_in_a_container_the_key_is_out_of_reach_as_a_file_and_in_the_inits_environment(container):
+    probed = container.probe(
+        "cat /mnt/key /proc/$INIT/environ",
+        "cd; mkdir a b; echo kept > a/file; ln a/file b/file; cat b/file",
+        under=["sh", "-c", 'export INIT=$$; "$@"; exit', "sh"],
+        BUZZ_PRIVATE_KEY=KEY.nsec,
+        BUZZ_ACP_PRIVATE_KEY_FILE="/mnt/key",
+        BUZZ_ACP_STATE_DIR=container.home / ".buzzactors",
+    )
+    assert probed.outputs[0].count("Permission denied") == 2
+    assert probed.outputs[1] == "kept\n"
+    assert (probed.way, probed.guest_obstacle) == ("landlock", "")
+    assert f"state in {container.home}/.buzzactors" in probed.found
+
+
+def test_where_nothing_can_hide_the_key_doctor_fails_until_that_is_accepted(container):
+    def finding(*flags):
+        agent = ["--agent-command", "true", "--relay-url", "ws://127.0.0.1:1"]
+        report = json.loads(container.cli("doctor", "mo", "--json", *agent, *flags).stdout)
+        return next(entry for entry in report if entry["check"] == "secrets")
+
+    with_bot(container)
+    exposed = finding()
+    assert f"a key or token in {container.home}/.config/buzzactors" in exposed["found"]
+    assert "another user" in exposed["cure"]
+    assert finding("--no-hide-secrets")["ok"]
+
+
+def test_without_landlock_a_key_in_the_inits_environment_keeps_guests_out(container):
+    container.options.append("no-landlock")
+    probed = container.probe(under=["sh", "-c", '"$@"; exit', "sh"], BUZZ_PRIVATE_KEY=KEY.nsec)
+    found, cures = probed.guest_obstacle.split("; ")
+    assert "/environ" in found
+    assert "--no-hide-secrets" in cures
+
+
+@pytest.mark.parametrize("path", ["secret/file", "hard-link", "swapped/file", "fifo"])
+def test_no_link_or_special_file_is_opened_for_the_agent(tmp_path, path):
+    (tmp_path / "secret").mkdir()
+    for name in ("secret/file", "key"):
+        (tmp_path / name).write_text("x")
+    (tmp_path / "hard-link").hardlink_to(tmp_path / "key")
+    (tmp_path / "swapped").symlink_to("secret")  # as if since the path was resolved
+    os.mkfifo(tmp_path / "fifo")
+    with pytest.raises(OSError):
+        guarded_files.open_file(tmp_path / path, [tmp_path / "secret", tmp_path / "key"])
+
+
+@pytest.mark.parametrize("link", [".buzzactors", ".buzzactors/attachments"])
+async def test_an_attachment_is_not_saved_through_a_link(harness, home, monkeypatch, link):
+    monkeypatch.chdir(home)
+    (secret := home / "secret").mkdir()
+    (home / link).parent.mkdir(exist_ok=True)
+    (home / link).symlink_to(secret)
+    harness.launcher.hiding = Hiding(hidden=(secret,))
+    side = harness.sides["buzz"]
+    place = await side.place()
+    await harness.start()
+    assert "Skipped `data.bin`" in await side.ask(place, "see", files={"data.bin": b"\0"})
+    assert list(secret.iterdir()) == []
+
+
+async def test_attachments_go_beside_a_state_directory_that_has_our_folders_name(
+    harness, home, monkeypatch
+):
+    monkeypatch.chdir(home)
+    side = harness.sides["buzz"]
+    place = await side.place()
+    harness.state_dir = home / ".buzzactors"
+    await harness.start(state_dir=str(harness.state_dir))
+    await side.ask(place, "see", files={"data.bin": b"\0"})
+    await harness.stop()
+    assert [path.parts[-4] for path in home.rglob("data.bin")] == [".buzzactors-work"]
+
+
+def test_the_usercron_file_leads_to_no_secret_by_a_link_or_a_variable(home):
+    account = Account(home, [])
+    cron = '[cron]\nusercron_enabled = true\nusercron_path = "jobs.toml"\n'
+    config = account.write("config.toml", DISCORD + cron)
+    job = '[[jobs]]\nschedule = "* * * * *"\nchannel = "1"\nmessage = "${TOKEN}"\n'
+    jobs = account.write(".openab/jobs.toml", job)
+    read = settings.load({"config": str(config)}, account.env | {"TOKEN": TOKEN}).discord.user_jobs
+    assert read() == ([], [f"--config {jobs}, line 4: the variable TOKEN is not set; set it"])
+    jobs.unlink()
+    jobs.symlink_to(config)
+    assert read() == ([], [f"{jobs}: that place is hidden from the agent"])
