@@ -85,31 +85,34 @@ class Hiding:
         """All the wording: for `doctor`, for the log at the start, and for `guest_obstacle`."""
         if self.turned_off:
             return Finding("secrets", "the agent can read them, as --no-hide-secrets says")
-        said, cures = [], []
-        if hidden := _listed([path for path in self.hidden if os.path.exists(path)]):
-            by = "Landlock" if self.way is Way.LANDLOCK else "a namespace"
-            said.append(f"{by} hides {hidden} from the agent")
-        if self.way is Way.MOUNT_NAMESPACE:
-            said.append("but it runs as root, and root can uncover them (run as another user)")
+        state = f"the bot's state in {_listed(self.exposed_state)}"
+        since = f", since {self.obstacle}" if self.obstacle else ""
         if self.exposed_tokens:
-            said = [f"the agent can read a key or token in {_listed(self.exposed_tokens)}"]
-            if any(path.name == "cmdline" for path in self.exposed_tokens):
-                cures.append("keep keys and tokens off the command line")
+            found = f"the agent can read a key or token in {_listed(self.exposed_tokens)}"
+            if self.exposed_state:
+                found += f", and {state}"
+            cures = ["run the agent as another user", "or accept it with --no-hide-secrets"]
             if self.obstacle and sys.platform == "linux":
-                cures.append("allow user namespaces")
-            cures += ["run the agent as another user", "or accept it with --no-hide-secrets"]
-        elif self.exposed_state:
-            said.append("the key and tokens are out of its reach")
+                cures.insert(0, "allow user namespaces")
+            if any(path.name == "cmdline" for path in self.exposed_tokens):
+                cures.insert(0, "keep keys and tokens off the command line")
+            return Finding("secrets", found + since, ", ".join(cures))
+        hidden = _listed([path for path in self.hidden if os.path.exists(path)])
         if self.exposed_state:
-            also = "and" if self.exposed_tokens else "but it can"
-            said.append(f"{also} reach the bot's state in {_listed(self.exposed_state)}")
-        if self.exposed and self.obstacle:
-            said.append(f"since {self.obstacle}")
-        if self.exposed_state and not cures:
-            said[-1] += " (allow user namespaces to hide that too)"
+            found = (
+                f"the key and tokens are out of the agent's reach, but not {state}{since}; "
+                "allow user namespaces to hide that too"
+            )
+        elif hidden:
+            by = "Landlock" if self.way is Way.LANDLOCK else "a namespace"
+            found = f"{by} hides {hidden} from the agent"
+        else:
+            found = "there are none that the agent could read"
+        if self.way is Way.MOUNT_NAMESPACE:
+            found += "; root can uncover them, so run the bot as another user"
         if self.handed_over:
-            said.append(f"and it is given a key or token by {' and '.join(self.handed_over)}")
-        return Finding("secrets", ", ".join(said) or "there are none to hide", ", ".join(cures))
+            found += f"; a key or token is given to it by {' and '.join(self.handed_over)}"
+        return Finding("secrets", found)
 
     def announce(self) -> None:
         level = logging.WARNING if self.exposed and not self.turned_off else logging.INFO
