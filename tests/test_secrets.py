@@ -173,7 +173,7 @@ def container(home):
     (mounted := home.parent / "mounted").mkdir()
     (mounted / "key").write_text(KEY.nsec)
     options = ["ordinary", f"bind={mounted}:/mnt", "no-namespaces"]
-    if not works("landlock", "ordinary", "bind=/mnt:/mnt", "no-namespaces"):
+    if not works("landlock", "ordinary", f"bind={Path(__file__).parent}:/mnt", "no-namespaces"):
         pytest.skip("needs Landlock, and a namespace in which to imitate a container")
     return Account(home, options)
 
