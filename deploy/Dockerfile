@@ -26,7 +26,8 @@ WORKDIR /data
 VOLUME /data
 EXPOSE 8080
 
+# The check runs in the agent's home and outside its hiding, so -I keeps it from importing there.
 HEALTHCHECK --start-period=2m \
-    CMD ["python3", "-c", "import urllib.request as r; r.urlopen('http://127.0.0.1:8080/healthz', timeout=8)"]
+    CMD ["python3", "-I", "-c", "import urllib.request as r; r.urlopen('http://127.0.0.1:8080/healthz', timeout=8)"]
 ENTRYPOINT ["tini", "--", "buzzactors"]
 CMD ["run"]
