@@ -15,6 +15,7 @@ from buzzactors.buzz.chat import Buzz
 from buzzactors.buzz.heartbeat import Heartbeat
 from buzzactors.chat.interface import Chat
 from buzzactors.chat.sender import sender
+from buzzactors.conversation import budget
 from buzzactors.conversation.chat_tools import chat_tools
 from buzzactors.conversation.directory import conversations
 from buzzactors.conversation.surroundings import Surroundings
@@ -78,6 +79,9 @@ class Service:
             late_text=directory,
             show=self._show,
             trace=self._trace if any(chat.wants_traces for chat in chats) else None,
+            check=lambda child: budget.check_can_work(
+                settings.conversation, child.name, child.quirks
+            ),
             mailbox=agent_mailbox,
         )
         around = Surroundings(

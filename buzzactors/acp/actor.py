@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Awaitable, Callable
+from functools import partial
 from pathlib import Path
 
 import attrs
@@ -12,7 +13,7 @@ from buzzactors.acp import quirks
 from buzzactors.acp.child import Child, ChildGone
 from buzzactors.acp.hiding import Hiding
 from buzzactors.acp.jsonrpc import RpcError
-from buzzactors.acp.keeper import CannotStart, Keeper
+from buzzactors.acp.keeper import CannotStart, Keeper, start_child
 from buzzactors.acp.messages import Ended, Ending
 from buzzactors.acp.opening import Opening, RestoreFailed
 from buzzactors.acp.options import AgentOptions
@@ -37,6 +38,7 @@ class Agent:
     late_text: Mailbox
     show: Callable[[m.Progress], None]
     trace: Callable[[m.Trace], None] | None
+    check: Callable[[Child], None]  # raises Misconfigured for an agent that the settings rule out
     mailbox: Mailbox = attrs.field(factory=Mailbox)
 
     @property
@@ -64,7 +66,7 @@ class _Actor:
         self._agent = agent
         self._node = node
         self._keepers = [
-            Keeper(number, agent.options, agent.launcher, agent.trace)
+            Keeper(number, agent.options, partial(self._start_child, number), agent.trace)
             for number in range(agent.options.agents)
         ]
         self._sessions: dict[str, Session] = {}
@@ -82,7 +84,7 @@ class _Actor:
                 self._report(None)
                 async with trio.open_nursery() as keeping:
                     for keeper in self._keepers:
-                        keeping.start_soon(keeper.run, self._tasks, self._report)
+                        keeping.start_soon(keeper.run, self._report)
                     while not isinstance((letter := await agent.mailbox.receive()).message, Stop):
                         self._dispatch(letter)
                     keeping.cancel_scope.cancel()
@@ -99,6 +101,11 @@ class _Actor:
                 session.caller.nudge(m.SessionLost())
             agent.launcher.kill_leftovers()
 
+    async def _start_child(self, number: int) -> Child:
+        child = await start_child(self._tasks, self._agent.launcher, number, self._agent.trace)
+        self._agent.check(child)
+        return child
+
     def _dispatch(self, letter: Letter) -> None:
         message = letter.message
         session = self._sessions.get(message.key)
@@ -112,7 +119,7 @@ class _Actor:
             case m.Prompt():
                 letter.reply(Ended(Ending.INTERRUPTED, "its child is gone"))
             case m.CancelTurn() if session and session.turn:
-                session.turn.stop(Ending.CANCELLED)
+                session.turn.stop(message.ending, message.detail)
             case m.Decide() if session:
                 session.decide(message.request, message.allow)
             case m.Steer() if session:

@@ -3,6 +3,7 @@
 import logging
 import math
 import re
+import secrets
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -59,6 +60,7 @@ class Child:
         self, process: Process, number: int, trace: Callable[[Trace], None] | None
     ) -> None:
         self.number = number
+        self.token = secrets.token_hex(4)  # tells this process from all others
         self.routes: dict[str, Route] = {}
         self.greeting: Json = {}  # the result of `initialize`
         self.quirks = quirks.Quirks()

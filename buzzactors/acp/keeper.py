@@ -1,7 +1,7 @@
 """Keeps one child of the pool running: starts it, replaces it, and lets it sleep."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 import trio
 
@@ -50,7 +50,7 @@ class Keeper:
         self,
         number: int,
         options: AgentOptions,
-        launcher: Launcher,
+        start: Callable[[], Awaitable[Child]],
         trace: Callable[[Trace], None] | None,
     ) -> None:
         self.child: Child | None = None
@@ -58,7 +58,7 @@ class Keeper:
         self.restarts = 0
         self._number = number
         self._options = options
-        self._launcher = launcher
+        self._start = start
         self._trace = trace
         self._always_on = number == 0 and not options.lazy_pool
         self._waiters: list[Letter] = []
@@ -85,7 +85,7 @@ class Keeper:
         if ending is Ending.FINISHED:
             self._failures = 0
 
-    async def run(self, tasks: trio.Nursery, on_change: Callable[[Child | None], None]) -> None:
+    async def run(self, on_change: Callable[[Child | None], None]) -> None:
         """Calls `on_change` at each change of state, with the child if one has just ended.
 
         Raises CannotStart for the child that should always be on: that spends restart budget.
@@ -97,9 +97,7 @@ class Keeper:
             self._enter("starting", "waking")
             on_change(None)
             try:
-                self.child = child = await start_child(
-                    tasks, self._launcher, self._number, self._trace
-                )
+                self.child = child = await self._start()
             except CannotStart as error:
                 self._enter(f"cannot start: {error}", "failed", error=str(error))
                 self._answer_waiters(error)

@@ -18,6 +18,8 @@ class Ending(Enum):
     SILENT = auto()
     OVERTIME = auto()
     TOO_LONG = auto()
+    OVER_BUDGET = auto()
+    AT_COST_CAP = auto()  # the agent stopped at the cap that its session was opened with
     FAILED = auto()  # an error that trying again will not mend
     UNAVAILABLE = auto()  # an error that it may
     NOT_OPEN = auto()  # the model saw nothing; open the session again
@@ -84,6 +86,7 @@ class Briefing:
     cwd: Path | None = None
     mode: str = ""  # someone's choice, which outranks the default
     model: str = ""
+    cost_cap: float = 0  # dollars from now on, for an agent that can stop itself; 0 for none
 
 
 @attrs.frozen
@@ -114,7 +117,6 @@ class Open(Request[Opened | Ended]):
     session_id: str | None
     wipe: bool = False
     cut_off: bool = False
-    spent: Usage = Usage()  # so far, for agents that report running totals
 
 
 @attrs.frozen
@@ -145,6 +147,8 @@ class Choose(Request[Choices | None]):
 @attrs.frozen
 class CancelTurn:
     key: str
+    ending: Ending = Ending.CANCELLED
+    detail: str = ""
 
 
 @attrs.frozen
@@ -182,6 +186,13 @@ class PermissionRefused:
 @attrs.frozen
 class PermissionWithdrawn:
     request: int
+
+
+@attrs.frozen
+class UsageReported:
+    """To a session's caller: the store has more of what it has spent."""
+
+    unstored_tokens: int  # those of the running turn, which are stored when it ends
 
 
 @attrs.frozen

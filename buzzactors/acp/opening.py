@@ -13,7 +13,7 @@ from buzzactors.acp.child import Child
 from buzzactors.acp.jsonrpc import RpcError
 from buzzactors.acp.session import SHORT_TIMEOUT, Session, Surroundings
 from buzzactors.base.text import Json, dig, objects, well_formed
-from buzzactors.store import chats, records
+from buzzactors.store import chats, records, spending
 
 log = logging.getLogger(__name__)
 
@@ -35,15 +35,9 @@ class Opening:
 
     async def run(self) -> tuple[Session, m.Opened]:
         child, request = self._child, self._request
-        id, result = request.session_id, None
-        if id:
-            child.routes.pop(id, None)  # or its replayed history would pass for late text
-            result = await self._restore(id)
-        if is_new := result is None:
-            result = await self._start()
-            id = result["sessionId"]
-        assert id and result is not None
-        child.routes[id] = session = Session(child, id, request, self._around)
+        restored = await self._restored(request.session_id) if request.session_id else None
+        session, result = restored or await self._started()
+        id, is_new = session.id, not restored
         session.selectors = await self._selectors(result, is_new=is_new)
         if request.cut_off and child.quirks.runs_outlive_child:
             # With `prefixCwd: false` this prompt would never be answered.
@@ -62,6 +56,28 @@ class Opening:
             child.takes_steering or child.quirks.steers_by_run_id,
             child.can("promptCapabilities", "image"),
         )
+
+    async def _restored(self, id: str) -> tuple[Session, Json] | None:
+        # It listens from now on, since a restore may say what the session has cost so far.
+        session = self._listen(
+            id, await self._around.store.read(spending.last_reading, self._request.key)
+        )
+        result = None
+        try:
+            result = await self._restore(id)
+        finally:
+            if result is None and self._child.routes.get(id) is session:
+                del self._child.routes[id]
+        return None if result is None else (session, result)
+
+    async def _started(self) -> tuple[Session, Json]:
+        result = await self._start()
+        return self._listen(result["sessionId"], records.Reading()), result
+
+    def _listen(self, id: str, reading: records.Reading | None) -> Session:
+        session = Session(self._child, id, self._request, around=self._around, reading=reading)
+        self._child.routes[id] = session
+        return session
 
     async def _selectors(self, result: Json, *, is_new: bool) -> dict[str, config.Selector]:
         """A restore may describe no settings; they are then those of the last new session."""
@@ -131,6 +147,8 @@ class Opening:
             meta["sessionKey"] = f"agent:{agent}:{self._request.key}"
         if briefing.title:
             meta["sessionTitle"] = briefing.title
+        if briefing.cost_cap and child.quirks.takes_claude_options:
+            meta["claudeCode"] = {"options": {"maxBudgetUsd": briefing.cost_cap}}
         private = () if child.quirks.pools_mcp_servers else briefing.private_mcp_servers
         servers = [
             server

@@ -49,8 +49,19 @@ class Quirks:
     standing_text_in: str = ""
     # It has no asking mode; this key of its own configuration decides.
     asking_setting: str = ""
+    takes_claude_options: bool = False
+    # Why a budget in dollars, or in tokens, cannot work with it.
+    no_cost: str = ""
+    no_tokens: str = ""
+    # The `used` of each usage update is what one call of its model took.
+    reports_each_model_call: bool = False
+    result_has_running_totals: bool = False
+    totals_end_with_process: bool = False
+    # After a kill, a session's cost goes on from where it was last saved.
+    cost_falls_back: bool = False
 
 
+_NO_COST, _NO_TOKENS = "reports no cost", "reports no tokens"
 _BY_NAME = {
     "openclaw-acp": Quirks(
         resume_is_unreliable=True,
@@ -58,10 +69,33 @@ _BY_NAME = {
         obeys_directives=True,
         refuses_mcp_servers=True,
         asking_setting="tools.exec.mode",
+        no_cost=_NO_COST,
+        no_tokens=_NO_TOKENS,
     ),
-    "opencode": Quirks(list_tells_if_gone=True, pools_mcp_servers=True),
+    "opencode": Quirks(
+        list_tells_if_gone=True,
+        pools_mcp_servers=True,
+        no_tokens="reports the tokens of only a turn's last model call",
+    ),
     "goose": Quirks(standing_text_in="goose-request", steers_by_run_id=True),
-    "@agentclientprotocol/claude-agent-acp": Quirks(standing_text_in="meta"),
+    "@agentclientprotocol/claude-agent-acp": Quirks(
+        standing_text_in="meta",
+        takes_claude_options=True,
+        reports_each_model_call=True,
+        cost_falls_back=True,
+    ),
+    "@agentclientprotocol/codex-acp": Quirks(no_cost=_NO_COST, reports_each_model_call=True),
+    "hermes-agent": Quirks(
+        no_cost=_NO_COST, result_has_running_totals=True, totals_end_with_process=True
+    ),
+    "copilot": Quirks(result_has_running_totals=True),
+    "pi-acp": Quirks(no_cost=_NO_COST, no_tokens=_NO_TOKENS),
+}
+_NAME_BY_COMMAND = {
+    "openclaw": "openclaw-acp",
+    "codex-acp": "@agentclientprotocol/codex-acp",
+    "hermes": "hermes-agent",
+    "hermes-acp": "hermes-agent",
 }
 
 
@@ -70,6 +104,11 @@ def of(agent_name: str, protocol_version: int) -> Quirks:
     if protocol_version >= 2 and not quirks.standing_text_in:
         return attrs.evolve(quirks, standing_text_in="parameter")
     return quirks
+
+
+def expected_of(command: str) -> Quirks:
+    """As far as its program's name tells, before it has started."""
+    return of(_NAME_BY_COMMAND.get(identity(command), identity(command)), 1)
 
 
 def identity(command: str) -> str:
@@ -124,6 +163,10 @@ def session_is_gone(error: RpcError) -> bool:
 def session_is_not_open(error: RpcError) -> bool:
     """Of an error from a prompt."""
     return error.code == _RESOURCE_NOT_FOUND or bool(_NOT_OPEN.search(str(error)))
+
+
+def reached_cost_cap(error: RpcError) -> bool:
+    return "Reached maximum budget" in str(error)
 
 
 def will_pass(error: RpcError) -> bool:

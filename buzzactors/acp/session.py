@@ -10,16 +10,19 @@ import trio
 
 from buzzactors.acp import config, quirks, tool_call
 from buzzactors.acp import messages as m
+from buzzactors.acp.charges import Charges
 from buzzactors.acp.child import Child, ChildGone
 from buzzactors.acp.jsonrpc import RpcError
 from buzzactors.acp.messages import Ended, Ending
+from buzzactors.acp.meter import Meter
 from buzzactors.acp.options import AgentOptions
 from buzzactors.acp.permissions import Permissions
-from buzzactors.acp.transcript import MAX_ANSWER, Meter, Transcript
+from buzzactors.acp.transcript import MAX_ANSWER, Transcript
 from buzzactors.actors import Letter, Mailbox
 from buzzactors.base.clock import span
 from buzzactors.base.text import Json, dig, one_line
 from buzzactors.store.actor import Store
+from buzzactors.store.records import Reading
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +39,7 @@ _ENDINGS = {
     "refusal": Ending.DECLINED,
     "cancelled": Ending.GAVE_UP,
 }
+_YIELD_TO_AN_ANSWER = (Ending.CANCELLED, Ending.OVER_BUDGET)
 
 
 @attrs.frozen
@@ -55,6 +59,7 @@ class Turn:
         self.transcript = Transcript()
         self.began = self.heard = trio.current_time()
         self.stopped: Ended | None = None  # why we asked it to stop
+        self.reported_usage: object = None
         self.patience = trio.CancelScope()
         self.over = trio.Event()
 
@@ -64,7 +69,15 @@ class Turn:
 
 
 class Session:
-    def __init__(self, child: Child, id: str, request: m.Open, around: Surroundings) -> None:
+    def __init__(
+        self,
+        child: Child,
+        id: str,
+        request: m.Open,
+        *,
+        around: Surroundings,
+        reading: Reading | None,
+    ) -> None:
         self.child = child
         self.id = id
         self.key = request.key
@@ -72,7 +85,13 @@ class Session:
         self.selectors: dict[str, config.Selector] = {}
         self.turn: Turn | None = None
         self._around = around
-        self._meter = Meter(request.spent)
+        self._charges = Charges(
+            Meter(reading, child.quirks, child.token),
+            key=self.key,
+            session_id=id,
+            caller=self.caller,
+            store=around.store,
+        )
         self._permissions = Permissions(request.caller, self._answer_request, around.tasks)
         self._listening = False  # until the first prompt, all that it says is replayed history
         self._late: Turn | None = None
@@ -82,7 +101,7 @@ class Session:
     def on_update(self, update: Json) -> None:
         match update.get("sessionUpdate"):
             case "usage_update":
-                self._meter.add(update)
+                self._charges.on_update(update, self._around.tasks)
             case "session_info_update":
                 self._goose_run = dig(update, "_meta", "goose", "activeRunId") or self._goose_run
             case "tool_call" | "tool_call_update":
@@ -126,6 +145,7 @@ class Session:
     def begin_turn(self, prompt: m.Prompt) -> Turn:
         """Apart from `run_turn`, so that a cancel right behind the prompt finds its turn."""
         self.flush_late_text()
+        self._charges.meter.begin_turn()
         self.turn = Turn(guest=prompt.guest)
         return self.turn
 
@@ -143,6 +163,7 @@ class Session:
         model = self.selectors.get("model")
         return attrs.evolve(
             ended,
+            usage=await self._charges.end_turn(turn.reported_usage),
             text=turn.transcript.text,
             tools=tuple(turn.transcript.tools.values()),
             files=tuple(turn.transcript.files),
@@ -192,10 +213,10 @@ class Session:
         ended = Ended(ending, f"it stopped with the reason {reason}")
         # An answer that beat our cancel still counts.
         finished = ending is Ending.FINISHED and turn.transcript.text
-        if turn.stopped and not (finished and turn.stopped.ending is Ending.CANCELLED):
+        if turn.stopped and not (finished and turn.stopped.ending in _YIELD_TO_AN_ANSWER):
             ended = turn.stopped
-        usage = self._meter.finish(dig(result, "usage"))
-        return attrs.evolve(ended, usage=usage, stop_reason=reason)
+        turn.reported_usage = dig(result, "usage")
+        return attrs.evolve(ended, stop_reason=reason)
 
     def _check_on(self, turn: Turn) -> None:
         options, transcript, now = self._around.options, turn.transcript, trio.current_time()
@@ -276,6 +297,8 @@ class Session:
 
 
 def _ended_by(error: RpcError) -> Ended:
+    if quirks.reached_cost_cap(error):
+        return Ended(Ending.AT_COST_CAP, str(error))
     if quirks.session_is_not_open(error):
         return Ended(Ending.NOT_OPEN, str(error))
     return Ended(Ending.UNAVAILABLE if quirks.will_pass(error) else Ending.FAILED, str(error))

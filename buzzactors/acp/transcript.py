@@ -2,12 +2,9 @@
 
 import base64
 import mimetypes
-from typing import TypeGuard
-
-import attrs
 
 from buzzactors.acp import tool_call
-from buzzactors.acp.messages import File, Tool, Usage
+from buzzactors.acp.messages import File, Tool
 from buzzactors.base.text import Json, dig, file_name, objects, one_line, to_json, well_formed
 
 MAX_ANSWER = 4 * 2**20  # characters
@@ -124,47 +121,3 @@ def _output(update: Json) -> str:
     if raw is None:
         return ""
     return raw if isinstance(raw, str) else to_json(raw)
-
-
-class Meter:
-    """Turns what agents report, by the turn or as running totals, into one turn's usage."""
-
-    def __init__(self, spent: Usage) -> None:
-        self._totals = {name: value or 0 for name, value in attrs.asdict(spent).items()}
-        self._turn: dict[str, float] = {}
-
-    def add(self, update: Json) -> None:
-        cost = update.get("cost")
-        in_dollars = dig(cost, "currency") in ("USD", None)
-        for name, total in (
-            ("cost", dig(cost, "amount") if in_dollars else None),
-            ("cost", update.get("accumulatedCost")),
-            ("input_tokens", update.get("accumulatedInputTokens")),
-            ("output_tokens", update.get("accumulatedOutputTokens")),
-            ("total_tokens", update.get("accumulatedTotalTokens")),
-            ("cache_read_tokens", update.get("accumulatedCachedInputTokens")),
-            ("cache_write_tokens", update.get("accumulatedCacheWriteTokens")),
-        ):
-            if _is_count(total):
-                # A total that falls has started again, as it does in a new process.
-                before = self._totals[name] if total >= self._totals[name] else 0
-                self._turn[name] = self._turn.get(name, 0) + total - before
-                self._totals[name] = total
-
-    def finish(self, reported: object) -> Usage | None:
-        def count(name: str) -> int | None:
-            return int(value) if _is_count(value := dig(reported, name)) else None
-
-        turn, self._turn = self._turn, {}
-        cost = turn.pop("cost", None)
-        if (fresh := count("inputTokens")) is not None:
-            read, written = count("cachedReadTokens"), count("cachedWriteTokens")
-            inputs = fresh + (read or 0) + (written or 0)
-            return Usage(inputs, count("outputTokens"), count("totalTokens"), cost, read, written)
-        if not turn and cost is None:
-            return None
-        return Usage(cost=cost, **{name: int(value) for name, value in turn.items()})
-
-
-def _is_count(value: object) -> TypeGuard[float]:
-    return isinstance(value, int | float) and 0 <= value < 2**53

@@ -7,7 +7,7 @@ import attrs
 import trio
 
 from buzzactors.acp import messages as acp
-from buzzactors.acp.messages import Ended, Ending, Opened, SessionLost, Usage
+from buzzactors.acp.messages import Ended, Ending, Opened, SessionLost
 from buzzactors.actors import Mailbox, Node, Stop
 from buzzactors.conversation import budget, commands, handover, opening, roles, verdicts, workspace
 from buzzactors.conversation import lifecycle as life
@@ -20,7 +20,7 @@ from buzzactors.conversation.turn import Turn, next_batch
 from buzzactors.conversation.verdicts import Retry, Settle
 from buzzactors.store import inbox
 from buzzactors.store.inbox import Queue
-from buzzactors.store.records import Entry, InboxChanged, Session, chat_of
+from buzzactors.store.records import Entry, InboxChanged, Reading, Session, chat_of
 
 # The share of a shutdown's time that a running turn gets; the rest is for cancelling it.
 DRAIN_SHARE = 0.85
@@ -94,6 +94,8 @@ class Conversation:
                 await approvals.explain_denial(message.reason)
             case acp.PermissionWithdrawn():
                 await approvals.withdraw(message.request)
+            case acp.UsageReported(unstored_tokens):
+                await self._watch_budget(unstored_tokens)
             case Stop(deadline):
                 await self._step(life.Shutdown(deadline))
             case _:
@@ -109,6 +111,15 @@ class Conversation:
             await self._approvals.on_deadline()
         elif now >= self._idle_at:
             await self._step(life.Idle())
+
+    async def _watch_budget(self, unstored_tokens: int) -> None:
+        turn = self._turn
+        if (
+            turn
+            and not turn.interrupted
+            and (spent := await budget.overrun(self._around, unstored_tokens))
+        ):
+            await turn.stop_over_budget(spent)
 
     # What to do next
 
@@ -318,7 +329,7 @@ class Conversation:
         if lost := opened.is_new and bool(before.session_id and (before.turns or before.cut_off)):
             ledger.change(expired=True)
         if opened.is_new:
-            ledger.change(turns=0)
+            ledger.change(turns=0, reading=Reading())
         how = "started afresh" if lost else "new" if opened.is_new else "restored"
         await ledger.note("create", f"{opened.session_id} ({how})")
 
@@ -358,19 +369,20 @@ class Conversation:
         self._turn, self._interrupt_at = None, math.inf
         ledger.change(state="open")
         if ended.stop_reason:
-            usage = ended.usage or Usage()
             ledger.change(
                 cut_off=False,
                 turns=session.turns + 1,
                 heard_seq=max(session.heard_seq, entries[-1].seq),
-                input_tokens=session.input_tokens + (usage.input_tokens or 0),
-                output_tokens=session.output_tokens + (usage.output_tokens or 0),
-                cost=session.cost + (usage.cost or 0),
             )
         if ended.ending is Ending.NOT_OPEN:
             entries = [attrs.evolve(entry, attempts=entry.attempts - 1) for entry in entries]
         if ended.ending in verdicts.CLOSING:
             self._postponed.insert(0, SessionLost())
+        if ended.ending is Ending.AT_COST_CAP:
+            ended = await budget.at_cost_cap(self._around, ended)
+        if ended.usage:
+            await ledger.read_usage()
+        budget.tell_what_was_metered(self._around, ended)
         self._chat.progress.pop(self._key, None)
         turn.report(await self._conclude(ended, entries, turn.remarks), ended)
         if ended.usage:

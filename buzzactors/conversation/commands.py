@@ -83,6 +83,7 @@ async def _choose(around: Surroundings, ledger: Ledger, control: Message) -> Set
 
 
 async def _status(around: Surroundings, ledger: Ledger, state: State) -> str:
+    await ledger.read_usage()
     session = ledger.session
     waiting = await around.store.read(inbox.depth, session.key) - 1  # less this command
     lines = [

@@ -9,6 +9,7 @@ import trio
 from buzzactors.acp.messages import LateText
 from buzzactors.actors import Mailbox, Node, OverBudget, Spec, Stop
 from buzzactors.base.clock import now
+from buzzactors.conversation import budget
 from buzzactors.conversation.actor import Conversation
 from buzzactors.conversation.ledger import Ledger
 from buzzactors.conversation.seats import Convicted, Needs, Paused, Seats
@@ -44,6 +45,7 @@ class _Actor:
         self._outside: dict[str, None] = {}  # keys with work and no actor yet, oldest first
         self._last_work = trio.current_time()
         self._stopping = False
+        self._metered = budget.Metered(cost=False, tokens=False)
 
     async def run(self) -> None:
         self._node.children.clear()
@@ -76,12 +78,21 @@ class _Actor:
                     if message.key not in self._mailboxes:
                         message = Needs(message.key)
                 self._seats.update(message)
+            case budget.Metered(cost, tokens):
+                self._note_metering(cost=cost, tokens=tokens)
             case LateText():
                 await self._post_late_text(message)
             case Stop(deadline):
                 self._stopping = True
                 for node in self._node.children.values():
                     self._actors.start_soon(node.stop, 0.95 * (deadline - trio.current_time()))
+
+    def _note_metering(self, *, cost: bool, tokens: bool) -> None:
+        self._metered = budget.Metered(self._metered.cost or cost, self._metered.tokens or tokens)
+        trouble = budget.trouble(self._around.options, self._metered)
+        if trouble and trouble != self._node.trouble:
+            log.warning("%s", trouble)
+        self._node.trouble = trouble
 
     def _assign(self) -> None:
         if not self._stopping:

@@ -39,6 +39,11 @@ class Ledger:
         """Takes effect on disk with the next commit."""
         self.session = attrs.evolve(self.session, **changes)
 
+    async def read_usage(self) -> None:
+        """The agent's actor stores that, as it is reported."""
+        stored = await self._store.read(sessions.load, self.session.key)
+        self.session = sessions.with_usage_of(stored, self.session)
+
     def inbox_changed(self) -> None:
         self._queue = None
 

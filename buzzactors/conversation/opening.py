@@ -2,9 +2,9 @@
 
 import attrs
 
-from buzzactors.acp.messages import Ended, Ending, Open, Opened, Usage
+from buzzactors.acp.messages import Ended, Ending, Open, Opened
 from buzzactors.actors import ActorDied, Mailbox
-from buzzactors.conversation import chat_tools, workspace
+from buzzactors.conversation import budget, chat_tools, workspace
 from buzzactors.conversation.options import ChannelOptions
 from buzzactors.conversation.surroundings import Surroundings
 from buzzactors.conversation.turn import AGENT_RESTARTED
@@ -33,8 +33,8 @@ async def open_session(
         cwd=cwd,
         model=session.model or briefing.model or own.model,
         mode=session.mode,
+        cost_cap=await budget.cost_cap(around),
     )
-    spent = Usage(session.input_tokens, session.output_tokens, cost=session.cost)
     request = Open(
         session.key,
         child,
@@ -43,7 +43,6 @@ async def open_session(
         session.session_id,
         session.wipe,
         session.cut_off,
-        spent,
     )
     try:
         return await around.agent.mailbox.ask(request)

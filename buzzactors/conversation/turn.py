@@ -117,6 +117,10 @@ class Turn:
         self._preparing.cancel()
         await self._around.agent.mailbox.send(acp.CancelTurn(self._key))
 
+    async def stop_over_budget(self, spent: str) -> None:
+        self.interrupted = True
+        await self._around.agent.mailbox.send(acp.CancelTurn(self._key, Ending.OVER_BUDGET, spent))
+
     async def _unpack(self, messages: Sequence[Message]) -> dict[str, Parcel]:
         parcels = {}
         for message in messages:

@@ -13,7 +13,13 @@ ASK_AGAIN = "The conversation is kept; send the message again to retry."
 EXPIRED = "⚠️ _Session expired, starting fresh..._"
 
 # After these the session has to be opened again.
-CLOSING = (Ending.NOT_OPEN, Ending.UNAVAILABLE, Ending.CRASHED, Ending.INTERRUPTED)
+CLOSING = (
+    Ending.AT_COST_CAP,
+    Ending.NOT_OPEN,
+    Ending.UNAVAILABLE,
+    Ending.CRASHED,
+    Ending.INTERRUPTED,
+)
 
 _NOTICES = {
     Ending.FINISHED: "The agent ended its turn without an answer. Its model may be refusing "
@@ -26,6 +32,8 @@ _NOTICES = {
     "Ask the agent to continue.",
     Ending.TOO_LONG: "The answer passed the limit of {detail} and was cut off. "
     "Ask for less, or for a file.",
+    Ending.OVER_BUDGET: "The turn was stopped, as today's budget is used up ({detail}). Ask the "
+    "agent to continue, and it will at 00:00 UTC.",
     Ending.FAILED: "The agent reported an error: {detail}. " + ASK_AGAIN,
     Ending.UNAVAILABLE: "The agent is not available: {detail}. " + ASK_AGAIN,
     Ending.NOT_OPEN: "The agent keeps losing this session: {detail}. " + ASK_AGAIN,

@@ -19,6 +19,7 @@ from buzzactors.buzz import rules
 from buzzactors.buzz.briefing import shared_credentials
 from buzzactors.buzz.options import ANY_KIND, BuzzOptions
 from buzzactors.chat.intake import Etiquette
+from buzzactors.conversation import budget
 from buzzactors.conversation.options import ChannelOptions, ConversationOptions, McpServer
 from buzzactors.discord.options import DiscordOptions
 from buzzactors.ops import bots
@@ -86,6 +87,9 @@ def load(flags: Mapping[str, object], env: Mapping[str, str]) -> Settings:
         # Desktop kills us one second after asking; everyone else is promised ten.
         stop_within=0.6 if "BUZZ_MANAGED_AGENT" in env else 9,
         systemd=Systemd(env),
+    )
+    budget.check_can_work(
+        loaded.conversation, agent.agent_command, quirks.expected_of(agent.agent_command)
     )
     return _with_secrets(loaded, sources, config)
 

@@ -112,6 +112,16 @@ class Entry:
 
 
 @attrs.frozen
+class Reading:
+    """The running totals that an agent last reported of one session."""
+
+    totals: dict[str, float] = attrs.field(factory=dict)
+    past_unknown: bool = False  # a total that is not here may include what was spent elsewhere
+    saved_cost: float = 0  # the cost from which the session's last opening went on
+    process: str = ""  # the child that reported them
+
+
+@attrs.frozen
 class Session:
     """Everything that a conversation remembers."""
 
@@ -129,9 +139,12 @@ class Session:
     people: tuple[str, ...] = ()  # the first two whose work or choices it holds
     model: str = ""
     mode: str = ""
+    # Only `spending` changes the rest, though a new session begins with an empty reading.
     input_tokens: int = 0
     output_tokens: int = 0
     cost: float = 0.0
+    reading: Reading | None = None
+    charges: tuple[str, ...] = ()  # the ids of the latest
 
 
 @attrs.frozen

@@ -1,0 +1,124 @@
+"""Turns what an agent reports, by the turn or as running totals, into what it has spent. No I/O."""
+
+from typing import TypeGuard
+
+import attrs
+
+from buzzactors.acp.messages import Usage
+from buzzactors.acp.quirks import Quirks
+from buzzactors.base.text import Json, dig
+from buzzactors.store.records import Reading
+
+Amounts = dict[str, float]  # by the fields of Usage
+
+_TOTALS_IN_UPDATES = {
+    "accumulatedCost": "cost",
+    "accumulatedInputTokens": "input_tokens",
+    "accumulatedOutputTokens": "output_tokens",
+    "accumulatedTotalTokens": "total_tokens",
+    "accumulatedCachedInputTokens": "cache_read_tokens",
+    "accumulatedCacheWriteTokens": "cache_write_tokens",
+}
+_IN_RESULTS = {
+    "inputTokens": "input_tokens",
+    "outputTokens": "output_tokens",
+    "totalTokens": "total_tokens",
+    "cachedReadTokens": "cache_read_tokens",
+    "cachedWriteTokens": "cache_write_tokens",
+}
+
+
+class Meter:
+    """One opening of one session. `last` is None if that session's past is unknown to us."""
+
+    def __init__(self, last: Reading | None, quirks: Quirks, process: str) -> None:
+        if quirks.totals_end_with_process and (last is None or last.process != process):
+            last = Reading()
+        self._reading = attrs.evolve(last or Reading(past_unknown=True), process=process)
+        self._quirks = quirks
+        self._seen: set[str] = set()  # the totals that this opening has reported
+        self._on_restore: Amounts | None = {}  # None from the first prompt on
+        self._uncharged: Amounts = {}
+        self._turn: Amounts = {}
+        self._last_call = 0.0
+        self.tokens_so_far = 0  # of this turn, as far as they are known before its result
+
+    def begin_turn(self) -> None:
+        self._turn, self.tokens_so_far, self._last_call = {}, 0, 0
+        if (totals := self._on_restore) is not None:
+            self._on_restore = None
+            for name, total in totals.items():
+                # What it has gone back to has been counted; what it has gained has not.
+                self._count_total(name, total, counts=total >= self._reading.totals.get(name, 0))
+            self._turn = {}
+
+    def on_update(self, update: Json) -> None:
+        totals = _amounts(update, _TOTALS_IN_UPDATES)
+        cost = update.get("cost")
+        if dig(cost, "currency") in ("USD", None) and _is_amount(amount := dig(cost, "amount")):
+            totals["cost"] = amount
+        if self._on_restore is not None:  # It may replay its history, so only the last counts.
+            self._on_restore |= totals
+            return
+        for name, total in totals.items():
+            self._count_total(name, total)
+        used = update.get("used")
+        if self._quirks.reports_each_model_call and _is_amount(used) and used != self._last_call:
+            self._last_call = used
+            self.tokens_so_far += int(used)
+
+    def end_turn(self, reported: object) -> Usage | None:
+        """`reported` is the usage in the prompt's result, which a failed turn does not have."""
+        amounts = _amounts(reported, _IN_RESULTS)
+        if "input_tokens" in amounts:
+            cached = amounts.get("cache_read_tokens", 0) + amounts.get("cache_write_tokens", 0)
+            amounts["input_tokens"] += cached
+        elif self.tokens_so_far:
+            amounts = {"input_tokens": self.tokens_so_far}
+        if "input_tokens" not in self._turn:  # Otherwise its updates have counted them already.
+            for name, amount in amounts.items():
+                if self._quirks.result_has_running_totals:
+                    self._count_total(name, amount)
+                else:
+                    self._count(name, amount)
+        turn, self._turn, self.tokens_so_far = dict(self._turn), {}, 0
+        if not turn:
+            return None
+        cost = turn.pop("cost", None)
+        return Usage(cost=cost, **{name: int(amount) for name, amount in turn.items()})
+
+    def take(self) -> tuple[Amounts, Reading] | None:
+        """What has been spent since the last call, and the totals that then hold."""
+        if not self._uncharged:
+            return None
+        spent, self._uncharged = self._uncharged, {}
+        return spent, self._reading
+
+    def _count_total(self, name: str, total: float, *, counts: bool = True) -> None:
+        reading = self._reading
+        before = reading.totals.get(name, total if reading.past_unknown else 0)
+        first = name not in self._seen
+        if not total and not first:  # A turn that failed early may report nothing at all.
+            return
+        if total < before:
+            # It has started again: from nothing, or from where this agent last saved it.
+            saved = reading.saved_cost if name == "cost" and first else 0
+            before = saved if self._quirks.cost_falls_back and saved <= total else 0
+        if first and name == "cost":
+            reading = attrs.evolve(reading, saved_cost=before)
+        self._seen.add(name)
+        self._reading = attrs.evolve(reading, totals=reading.totals | {name: total})
+        self._count(name, total - before if counts else 0)
+
+    def _count(self, name: str, amount: float) -> None:
+        self._turn[name] = self._turn.get(name, 0) + amount
+        self._uncharged[name] = self._uncharged.get(name, 0) + amount
+
+
+def _amounts(reported: object, names: dict[str, str]) -> Amounts:
+    found = {ours: dig(reported, theirs) for theirs, ours in names.items()}
+    return {name: value for name, value in found.items() if _is_amount(value)}
+
+
+def _is_amount(value: object) -> TypeGuard[float]:
+    return isinstance(value, int | float) and 0 <= value < 2**53
