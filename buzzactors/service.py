@@ -3,7 +3,7 @@
 import attrs
 import trio
 
-from buzzactors.acp import hiding
+from buzzactors.acp import hiding, quirks
 from buzzactors.acp.actor import Agent
 from buzzactors.acp.messages import Progress, Trace
 from buzzactors.acp.process import Launcher, SystemLauncher
@@ -15,7 +15,6 @@ from buzzactors.buzz.chat import Buzz
 from buzzactors.buzz.heartbeat import Heartbeat
 from buzzactors.chat.interface import Chat
 from buzzactors.chat.sender import sender
-from buzzactors.conversation import budget
 from buzzactors.conversation.chat_tools import chat_tools
 from buzzactors.conversation.directory import conversations
 from buzzactors.conversation.surroundings import Surroundings
@@ -79,9 +78,9 @@ class Service:
             late_text=directory,
             show=self._show,
             trace=self._trace if any(chat.wants_traces for chat in chats) else None,
-            check=lambda child: budget.check_can_work(
-                settings.conversation, child.name, child.quirks
-            ),
+            check=settings.check_agent,
+            folders=settings.folders,
+            admits_guests=settings.admits_guests,
             mailbox=agent_mailbox,
         )
         around = Surroundings(
@@ -131,7 +130,8 @@ class Service:
         directory = settings.state_dir.resolve()
         owner = f"{directory}:{directory.stat().st_dev}:{directory.stat().st_ino}"
         hidden = hiding.probe(settings.secrets, turned_off=settings.agent.no_hide_secrets)
-        hidden.announce()
+        if not quirks.expected_of(settings.agent.agent_command).has_gateway:
+            hidden.announce()
         return SystemLauncher(
             settings.argv, settings.child_env, settings.cwd, owner=owner, hiding=hidden
         )

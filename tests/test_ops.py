@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import time
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -209,13 +210,13 @@ async def test_init_waits_to_be_added_and_doctor_and_run_then_need_only_the_name
     )
     assert [path.stat().st_mode & 0o777 for path in tmp_path.rglob("mo.key")] == [0o600]
 
-    status, report = await cli("doctor", "mo", "--json", "--respond-to", "anyone", env=env)
+    status, report = await cli("doctor", "mo", "--json", env=env)
     failures = {
         finding["check"]: finding["cure"] for finding in json.loads(report) if not finding["ok"]
     }
     assert (status, failures.keys(), bot in failures["membership"]) == (
         1,
-        {"membership", "permissions"},
+        {"membership"},
         True,
     )
 
@@ -229,6 +230,38 @@ async def test_init_waits_to_be_added_and_doctor_and_run_then_need_only_the_name
     await live.start()
     assert (await live_answer(owner, await owner.say(room, "hi", to=bot))).content == "You said: hi"
     assert json.loads((await cli("status", "mo", "--json", env=env))[1])["running"]
+
+
+async def test_doctor_and_status_name_the_cures_for_guests_who_are_not_served(owner, live):
+    live.settings |= {
+        "agent_args": Path(__file__).with_name("sdk_agent.py"),
+        "respond_to": "anyone",
+    }
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in live.settings.items()]
+    findings = {
+        f["check"]: f for f in json.loads((await cli("doctor", "--json", *flags, env=live.env))[1])
+    }
+    assert not findings["permissions"]["ok"]
+    assert "--permission-mode bypass-permissions" in findings["permissions"]["cure"]
+    room = await owner.create_channel("c", live.bot.public)
+    await live.start()
+    await live_ask(owner, live, room, "hi")
+    assert (
+        findings["permissions"]["cure"] in (await cli("status", "--state-dir", live.state_dir))[1]
+    )
+
+
+@pytest.mark.parametrize(
+    ("agents", "args"), [("main", ["acp"]), ("mo", ["acp", "--session", "agent:mo:buzz"])]
+)
+async def test_init_names_an_openclaw_agent_only_if_there_is_one(owner, tmp_path, agents, args):
+    (openclaw := tmp_path / "openclaw").write_text(
+        f"""#!/bin/sh\necho '[{{"id": "{agents}"}}]'\n"""
+    )
+    openclaw.chmod(0o755)
+    flags = ["--relay-url", owner.relay.url, "--agent-owner", owner.public, "--no-wait"]
+    await cli("init", "mo", *flags, "--agent-command", openclaw, env={"HOME": str(tmp_path)})
+    assert tomllib.loads(next(tmp_path.rglob("mo.toml")).read_text())["agent_args"] == args
 
 
 async def test_doctor_names_a_cure_for_each_failure(live):

@@ -5,7 +5,7 @@ import json
 import pytest
 import trio
 
-from buzzactors.acp import quirks
+from buzzactors.acp import openclaw
 from buzzactors.base.errors import Misconfigured
 from buzzactors.buzz import events
 from tests.helpers import fate, ignored_because, key_of
@@ -55,7 +55,7 @@ async def test_channels_threads_and_dms_each_have_their_own_key_and_place(harnes
     ],
 )
 def test_the_agent_id(args, id):
-    assert quirks.agent_id(args.split()) == id
+    assert openclaw.agent_id(args.split()) == id
 
 
 async def test_without_a_session_flag_sessions_are_still_separate(harness):

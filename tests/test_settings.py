@@ -67,6 +67,7 @@ def test_the_default_state_directory(monkeypatch):
     [
         ("/bin/Codex_ACP.exe", "acp", []),
         ("goose", "", ["acp"]),
+        ("hermes-acp", "acp", []),
         ("claude-agent-acp", "acp,-v", ["acp", "-v"]),
         ("x", "", []),
     ],
@@ -78,7 +79,7 @@ def test_the_commands_identity_decides_its_default_arguments(command, args, argv
 def test_timeouts_and_the_childs_environment_follow_buzz_acp():
     assert load({"turn_timeout": "0", "max_turn_duration": "0"}).agent.idle_timeout == 1
     env = load({"agent_command": "codex-acp", "share_key": "1"}, CODEX_CONFIG='{"a": 1}').child_env
-    assert env["CODEX_CONFIG"] == '{"a": 1, "sandbox_workspace_write": {"network_access": true}}'
+    assert env["CODEX_CONFIG"] == '{"a": 1}'
     assert env["BUZZ_PRIVATE_KEY"] == BOT.nsec
 
 

@@ -1,7 +1,9 @@
 """The ACP-child actor: hosts every conversation's session in a small pool of children."""
 
+import logging
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -11,6 +13,7 @@ import trio
 from buzzactors.acp import messages as m
 from buzzactors.acp import quirks
 from buzzactors.acp.child import Child, ChildGone
+from buzzactors.acp.guests import Guests
 from buzzactors.acp.hiding import Hiding
 from buzzactors.acp.jsonrpc import RpcError
 from buzzactors.acp.keeper import CannotStart, Keeper, start_child
@@ -22,6 +25,8 @@ from buzzactors.acp.session import Session, Surroundings
 from buzzactors.actors import Letter, Mailbox, Node, Setback, Spec, Stop
 from buzzactors.base.errors import Fatal, Misconfigured, first_cause
 from buzzactors.store.actor import Store
+
+log = logging.getLogger(__name__)
 
 # So many closed sessions are still listened to, in case they have something to add.
 CLOSED_BUT_HEARD = 256
@@ -39,6 +44,8 @@ class Agent:
     show: Callable[[m.Progress], None]
     trace: Callable[[m.Trace], None] | None
     check: Callable[[Child], None]  # raises Misconfigured for an agent that the settings rule out
+    folders: Sequence[Path]  # all of its working directories
+    admits_guests: bool
     mailbox: Mailbox = attrs.field(factory=Mailbox)
 
     @property
@@ -69,6 +76,7 @@ class _Actor:
             Keeper(number, agent.options, partial(self._start_child, number), agent.trace)
             for number in range(agent.options.agents)
         ]
+        self._guests = Guests(agent.options, agent.launcher, cwd=agent.cwd, tell=self._warn_of)
         self._sessions: dict[str, Session] = {}
         self._closed: deque[Session] = deque()
         self._last_in_line: dict[str, trio.Event] = {}
@@ -79,7 +87,13 @@ class _Actor:
         try:
             async with trio.open_nursery() as self._tasks:
                 self._around = Surroundings(
-                    agent.options, agent.store, agent.late_text, agent.show, self._tasks
+                    agent.options,
+                    agent.store,
+                    agent.late_text,
+                    agent.show,
+                    self._tasks,
+                    guests=self._guests,
+                    admits_guests=agent.admits_guests,
                 )
                 self._report(None)
                 async with trio.open_nursery() as keeping:
@@ -102,9 +116,35 @@ class _Actor:
             agent.launcher.kill_leftovers()
 
     async def _start_child(self, number: int) -> Child:
-        child = await start_child(self._tasks, self._agent.launcher, number, self._agent.trace)
-        self._agent.check(child)
+        agent = self._agent
+        must_ask = agent.admits_guests or agent.options.permission_mode == "dont-ask"
+        child = await start_child(
+            self._tasks,
+            agent.launcher,
+            number=number,
+            trace=agent.trace,
+            asking_in=agent.folders if must_ask else (),
+        )
+        agent.check(child)
+        if number == 0:
+            self._tasks.start_soon(self._look_over, child)
         return child
+
+    async def _look_over(self, child: Child) -> None:
+        """The operator hears of these at the start, and not from the first guest."""
+        if child.quirks.has_gateway:
+            finding = await self._guests.secrets(child)
+            level = logging.WARNING if finding.cure else logging.INFO
+            log.log(level, "secrets: %s", "; ".join(filter(None, [finding.found, finding.cure])))
+        if self._agent.admits_guests and not self._node.warning:
+            with suppress(ChildGone):
+                await self._guests.clearance(child, None)
+
+    def _warn_of(self, obstacle: str) -> None:
+        warning = obstacle and f"Guests are not served: {obstacle}"
+        if warning and warning != self._node.warning:
+            log.warning("%s", warning)
+        self._node.warning = warning
 
     def _dispatch(self, letter: Letter) -> None:
         message = letter.message
@@ -122,10 +162,12 @@ class _Actor:
                 session.turn.stop(message.ending, message.detail)
             case m.Decide() if session:
                 session.decide(message.request, message.allow)
+            case m.CheckGuests() if session:
+                self._answer(letter, session.check_guests)
             case m.Steer() if session:
                 self._answer(letter, lambda: session.steer(message.blocks))
             case m.Choose() if session:
-                self._answer(letter, lambda: session.choose(message.category, message.value))
+                self._answer(letter, lambda: session.config.choose(message.category, message.value))
             case _:
                 letter.reply(None)
 
@@ -182,6 +224,8 @@ class _Actor:
             passing = error.timed_out or quirks.will_pass(error)
             return Ended(Ending.UNAVAILABLE if passing else Ending.FAILED, str(error))
         self._sessions[request.key] = session
+        if self._agent.admits_guests and not child.quirks.has_gateway:
+            await session.check_guests()  # Only a session shows which modes the agent has.
         return opened
 
     async def _close(self, request: m.Close) -> None:

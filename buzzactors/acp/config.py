@@ -1,5 +1,7 @@
 """A session's selectable settings, in whichever of ACP's three forms the agent offers them."""
 
+from collections.abc import Mapping
+
 import attrs
 
 from buzzactors.acp.messages import Choices
@@ -17,14 +19,18 @@ class Selector:
         return attrs.evolve(self, choices=attrs.evolve(self.choices, current=value))
 
 
+def offered(selectors: Mapping[str, Selector], category: str) -> tuple[str, ...]:
+    return selectors[category].choices.offered if category in selectors else ()
+
+
 def selectors(result: object) -> dict[str, Selector]:
     """By category, from the result of new, load or resume. Config options outrank older forms."""
     found = {}
     for category, id_field in (("model", "modelId"), ("mode", "id")):
         title = category.title()
-        if offered := objects(dig(result, f"{category}s", f"available{title}s")):
+        if listed := objects(dig(result, f"{category}s", f"available{title}s")):
             current = str(dig(result, f"{category}s", f"current{title}Id"))
-            choices = Choices(current, tuple(str(item.get(id_field)) for item in offered))
+            choices = Choices(current, tuple(str(item.get(id_field)) for item in listed))
             found[category] = Selector(choices, f"session/set_{category}", {}, f"{category}Id")
     for option in reversed(objects(dig(result, "configOptions"))):
         id = option.get("configId") or option.get("id")

@@ -1,67 +1,80 @@
-"""Checks that the agent starts, what it can do, and whether it asks before it runs tools."""
+"""Checks that the agent starts, what it can do, and whether it can be trusted with guests."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import trio
+import attrs
 
-from buzzactors.acp import config, probe, quirks
+from buzzactors.acp import config, openclaw, probe
 from buzzactors.acp.child import Child
-from buzzactors.acp.hiding import Hiding
+from buzzactors.acp.guests import Guests
 from buzzactors.acp.jsonrpc import RpcError
 from buzzactors.acp.options import AgentOptions
+from buzzactors.acp.process import SystemLauncher
 from buzzactors.base.errors import Fatal
 from buzzactors.base.finding import Finding
 from buzzactors.base.text import dig
 
 
-async def examine(
-    options: AgentOptions,
-    argv: Sequence[str],
-    env: Mapping[str, str],
-    cwd: Path,
-    report: Callable[[Finding], None],
-    *,
-    strangers: bool,
-    hiding: Hiding,
-) -> None:
-    try:
-        async with probe.visit(argv, env, cwd, hiding=hiding) as child:
-            report(
-                Finding(
-                    "agent", f"{child.name} {dig(child.greeting, 'agentInfo', 'version') or ''}"
-                )
-            )
-            report(_capabilities(child))
-            try:
-                selectors = config.selectors(await probe.open_session(child, cwd))
-            except RpcError as error:
-                cure = "log it in; `buzzactors auth-methods` lists the ways"
-                return report(Finding("session", f"it opens none: {error}", cure))
-            if options.model and options.model not in (
-                selectors["model"].choices.offered if "model" in selectors else ()
-            ):
-                report(
-                    Finding(
-                        "model",
-                        f"it offers no {options.model}",
-                        "choose one that `buzzactors models` lists",
-                    )
-                )
-            asks, how, cure = await _asks_first(child, selectors, argv, env, hiding=hiding)
-            if options.permission_mode == "bypass-permissions":
-                report(Finding("permissions", "all are granted, as --permission-mode says"))
-            elif strangers or options.permission_mode in ("plan", "dont-ask"):
-                report(Finding("permissions", how, "" if asks else cure))
-            else:
-                report(
-                    Finding(
-                        "permissions",
-                        f"{how}; only trusted people are admitted, and theirs are granted",
-                    )
-                )
-    except Fatal as error:
-        report(Finding.of_error("agent", error))
+@attrs.frozen(kw_only=True)
+class Examination:
+    options: AgentOptions
+    launcher: SystemLauncher
+    folders: Sequence[Path]  # its working directories, the usual one first
+    admits_guests: bool
+    check: Callable[[Child], None]  # raises for an agent that the settings rule out
+    report: Callable[[Finding], None]
+
+    async def run(self) -> None:
+        try:
+            async with probe.visit(self.launcher, asking_in=self.folders) as child:
+                version = dig(child.greeting, "agentInfo", "version") or ""
+                self.report(Finding("agent", f"{child.name} {version}"))
+                self.report(_capabilities(child))
+                self.check(child)
+                await self._examine_session(child)
+        except Fatal as error:
+            self.report(Finding.of_error("agent", error))
+
+    async def _examine_session(self, child: Child) -> None:
+        try:
+            selectors = config.selectors(await probe.open_session(child, self.folders[0]))
+        except RpcError as error:
+            cure = "log it in; `buzzactors auth-methods` lists the ways"
+            return self.report(Finding("session", f"it opens none: {error}", cure))
+        if (model := self.options.model) and model not in config.offered(selectors, "model"):
+            cure = "choose one that `buzzactors models` lists"
+            self.report(Finding("model", f"it offers no {model}", cure))
+        guests = Guests(self.options, self.launcher, cwd=self.folders[0])
+        if child.quirks.has_gateway:
+            await self._examine_gateway(child, guests)
+        self.report(
+            self._permissions(await guests.asking(child, config.offered(selectors, "mode")))
+        )
+
+    async def _examine_gateway(self, child: Child, guests: Guests) -> None:
+        """OpenClaw opens a session for any agent, and fails only on the first prompt."""
+        if isinstance(error := await guests.policy(child), RpcError):
+            ids = ", ".join(await openclaw.agent_ids(self.launcher)) or "main"
+            cure = f"name one of its agents ({ids}) in --agent-args acp,--session,agent:<id>:buzz"
+            self.report(Finding("session", f"it takes no prompt: {error}", cure))
+        finding = await guests.secrets(child)
+        if finding.cure and self.admits_guests:
+            finding = attrs.evolve(finding, found=f"guests are not served: {finding.found}")
+        self.report(attrs.evolve(finding, is_warning=not self.admits_guests))
+
+    def _permissions(self, asking: Finding) -> Finding:
+        mode = self.options.permission_mode
+        if mode == "bypass-permissions":
+            return Finding("permissions", "all are granted, as --permission-mode says")
+        if self.admits_guests and asking.cure:
+            return attrs.evolve(asking, found=f"guests are not served: {asking.found}")
+        if self.admits_guests:
+            return asking
+        if mode in ("plan", "dont-ask") and asking.cure:
+            cure = f"use an agent that asks, or --permission-mode {mode} cannot be enforced"
+            return attrs.evolve(asking, cure=cure)
+        return Finding("permissions", f"{asking.found}; no guests are admitted")
 
 
 def _capabilities(child: Child) -> Finding:
@@ -75,32 +88,3 @@ def _capabilities(child: Child) -> Finding:
     cure = "it cannot restore a session, so each restart starts afresh; upgrade it, or use another"
     found = ", ".join(name for name, can in able.items() if can) or "none"
     return Finding("capabilities", found, "" if able["load"] or able["resume"] else cure)
-
-
-async def _asks_first(
-    child: Child,
-    selectors: Mapping[str, config.Selector],
-    argv: Sequence[str],
-    env: Mapping[str, str],
-    *,
-    hiding: Hiding,
-) -> tuple[bool, str, str]:
-    """Whether it asks, how we know, and what would make it."""
-    if name := child.quirks.asking_setting:
-        read = await trio.run_process(
-            hiding.wrap([argv[0], "config", "get", name]),
-            env=env,
-            capture_stdout=True,
-            capture_stderr=True,
-            check=False,
-        )
-        asks = read.stdout.split()[-1:] in ([b"ask"], [b"deny"], [b"allowlist"])
-        how = "it asks before it runs tools" if asks else "it runs tools without asking"
-        return asks, f"{how}, by its {name}", f"run `{argv[0]} config set {name} ask`"
-    offered = selectors["mode"].choices.offered if "mode" in selectors else ()
-    if mode := next((mode for mode in quirks.ASKING_MODES if mode in offered), None):
-        return True, f"it can ask before it runs tools, in its {mode} mode", ""
-    cure = (
-        "make it ask in its own settings, or admit only trusted people with --respond-to allowlist"
-    )
-    return False, "it has no asking mode, so it may run tools without asking", cure

@@ -1,15 +1,19 @@
 """Keeps one child of the pool running: starts it, replaces it, and lets it sleep."""
 
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
 
 import trio
 
+from buzzactors.acp import opencode
 from buzzactors.acp.child import Child, ChildGone
 from buzzactors.acp.jsonrpc import RpcError
 from buzzactors.acp.messages import Ending, Trace
 from buzzactors.acp.options import AgentOptions
 from buzzactors.acp.process import Launcher
+from buzzactors.acp.quirks import OPENCODE_ASKING_MODE
 from buzzactors.actors import Letter
 from buzzactors.base.clock import backoff
 
@@ -28,10 +32,40 @@ class CannotStart(Exception):
 
 
 async def start_child(
-    tasks: trio.Nursery, launcher: Launcher, number: int, trace: Callable[[Trace], None] | None
+    tasks: trio.Nursery,
+    launcher: Launcher,
+    *,
+    number: int = 0,
+    trace: Callable[[Trace], None] | None = None,
+    asking_in: Sequence[Path] = (),
+) -> Child:
+    """`asking_in` names the working directories, if the agent has to be able to ask first."""
+    start = partial(_start, tasks, launcher, number=number, trace=trace)
+    child = await start(env={})
+    # Only its greeting surely tells which agent it is, and it reads its configuration once.
+    if not asking_in or OPENCODE_ASKING_MODE not in child.quirks.asking_modes:
+        return child
+    if not (env := await opencode.asking_environment(launcher, asking_in)):
+        log.warning("cannot add a mode that asks: `opencode debug agent build` gave no rules")
+        return child
+    await child.stop(within=1)
+    try:
+        return await start(env=env)
+    except CannotStart as error:  # Owners and members can do without that mode.
+        log.warning("cannot add a mode that asks: %s", error)
+        return await start(env={})
+
+
+async def _start(
+    tasks: trio.Nursery,
+    launcher: Launcher,
+    *,
+    number: int,
+    trace: Callable[[Trace], None] | None,
+    env: Mapping[str, str],
 ) -> Child:
     try:
-        child = Child(await launcher.launch(number), number, trace)
+        child = Child(await launcher.launch(number, env), number, trace)
     except OSError as error:
         raise CannotStart(error.strerror or str(error), missing=True) from None
     tasks.start_soon(child.run)

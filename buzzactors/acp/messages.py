@@ -19,6 +19,8 @@ class Ending(Enum):
     OVERTIME = auto()
     TOO_LONG = auto()
     OVER_BUDGET = auto()
+    NOT_FOR_GUESTS = auto()  # the model saw nothing
+    STOPPED_ASKING = auto()  # it left its asking mode in a guest's turn
     AT_COST_CAP = auto()  # the agent stopped at the cap that its session was opened with
     FAILED = auto()  # an error that trying again will not mend
     UNAVAILABLE = auto()  # an error that it may
@@ -80,9 +82,10 @@ class Briefing:
     title: str = ""
     standing: tuple[str, ...] = ()  # sections of the text that holds for the whole session
     mcp_servers: tuple[Json, ...] = ()
-    private_mcp_servers: tuple[Json, ...] = ()  # no other session may reach these
+    private_mcp_servers: tuple[
+        Json, ...
+    ] = ()  # no other session may reach these; they replace namesakes
     keyed: bool = True  # whether the agent is told the conversation's key
-    strangers: bool = False  # people who are not trusted may speak in it
     cwd: Path | None = None
     mode: str = ""  # someone's choice, which outranks the default
     model: str = ""
@@ -125,6 +128,13 @@ class Prompt(Request[Ended]):
     blocks: tuple[Json, ...]
     command: str = ""  # a slash command that is meant as one
     guest: bool = False  # its tools may run only with an owner's approval
+
+
+@attrs.frozen
+class CheckGuests(Request[Ended | None]):
+    """Answers with the end that a guest's prompt would come to at once, if any."""
+
+    key: str
 
 
 @attrs.frozen

@@ -1,13 +1,12 @@
 """Opening a session: restore it if that can be done, start one only if it surely cannot."""
 
 import logging
-import re
 from pathlib import Path
 from typing import Any
 
 import trio
 
-from buzzactors.acp import config, quirks
+from buzzactors.acp import config, modes, openclaw, quirks
 from buzzactors.acp import messages as m
 from buzzactors.acp.child import Child
 from buzzactors.acp.jsonrpc import RpcError
@@ -31,6 +30,7 @@ class Opening:
         self._child = child
         self._request = request
         self._around = around
+        self._agent_id = openclaw.agent_id(around.options.agent_args)
         self._cwd = request.briefing.cwd or cwd
 
     async def run(self) -> tuple[Session, m.Opened]:
@@ -38,11 +38,18 @@ class Opening:
         restored = await self._restored(request.session_id) if request.session_id else None
         session, result = restored or await self._started()
         id, is_new = session.id, not restored
-        session.selectors = await self._selectors(result, is_new=is_new)
+        found = config.selectors(result)
+        when_new = await self._selectors_when_new(found, is_new=is_new)
+        # A restore may describe no settings.
+        session.config.selectors = found or {
+            name: one.showing("") for name, one in when_new.items()
+        }
         if request.cut_off and child.quirks.runs_outlive_child:
             # With `prefixCwd: false` this prompt would never be answered.
             await self._call("session/prompt", {"sessionId": id, "prompt": [m.text_block("/stop")]})
-        await self._configure(session)
+        await self._configure(
+            session, when_new["mode"].choices.current if "mode" in when_new else ""
+        )
         child.trace("session_resolved", request.key, {"sessionId": id, "isNewSession": is_new})
         captured = {name: result.get(name) for name in ("configOptions", "modes", "models")}
         chosen = {"sessionId": id, "modelOverridden": bool(request.briefing.model)}
@@ -50,7 +57,7 @@ class Opening:
         delivered = await self._deliver_standing_text(id)
         standing = () if delivered else request.briefing.standing
         return session, m.Opened(
-            id,
+            session.stored_id,
             is_new,
             standing,
             child.takes_steering or child.quirks.steers_by_run_id,
@@ -59,9 +66,8 @@ class Opening:
 
     async def _restored(self, id: str) -> tuple[Session, Json] | None:
         # It listens from now on, since a restore may say what the session has cost so far.
-        session = self._listen(
-            id, await self._around.store.read(spending.last_reading, self._request.key)
-        )
+        reading = await self._around.store.read(spending.last_reading, self._request.key)
+        session = self._listen(id, reading, stored_id=id)
         result = None
         try:
             result = await self._restore(id)
@@ -71,25 +77,34 @@ class Opening:
         return None if result is None else (session, result)
 
     async def _started(self) -> tuple[Session, Json]:
-        result = await self._start()
-        return self._listen(result["sessionId"], records.Reading()), result
+        own_key = ""
+        if self._child.quirks.has_gateway and not self._agent_id:
+            own_key = openclaw.new_key()
+        result = await self._start(own_key)
+        id = result["sessionId"]
+        return self._listen(id, records.Reading(), stored_id=own_key or id), result
 
-    def _listen(self, id: str, reading: records.Reading | None) -> Session:
-        session = Session(self._child, id, self._request, around=self._around, reading=reading)
-        self._child.routes[id] = session
+    def _listen(self, id: str, reading: records.Reading | None, *, stored_id: str) -> Session:
+        self._child.routes[id] = session = Session(
+            self._child,
+            id,
+            self._request,
+            around=self._around,
+            reading=reading,
+            stored_id=stored_id,
+        )
         return session
 
-    async def _selectors(self, result: Json, *, is_new: bool) -> dict[str, config.Selector]:
-        """A restore may describe no settings; they are then those of the last new session."""
-        store, found = self._around.store, config.selectors(result)
-        if is_new and found:
-            unset = {name: selector.showing("") for name, selector in found.items()}
-            await store.write_lazily(
-                chats.set_note, _SELECTORS, self._child.name, records.dump(unset)
-            )
-        elif not is_new and not found:
-            noted = await store.read(chats.note, _SELECTORS, self._child.name)
+    async def _selectors_when_new(
+        self, found: dict[str, config.Selector], *, is_new: bool
+    ) -> dict[str, config.Selector]:
+        """Those of the agent's last new session."""
+        store, agent = self._around.store, self._child.name
+        if not is_new:
+            noted = await store.read(chats.note, _SELECTORS, agent)
             return records.load(noted or "{}", dict[str, config.Selector])
+        if found:
+            await store.write_lazily(chats.set_note, _SELECTORS, agent, records.dump(found))
         return found
 
     async def _restore(self, id: str) -> Json | None:
@@ -102,13 +117,15 @@ class Opening:
         else:
             return None
         try:
-            result = await self._call(method, {"sessionId": id, **self._params()})
+            result = await self._call(method, {"sessionId": id, **self._params(id)})
         except RpcError as error:
             if quirks.session_is_gone(error) or await self._missing_from_list(id, error):
                 return None
             if error.code == quirks.LOGIN_NEEDED:
                 raise
             raise RestoreFailed(f"restoring the session failed: {error}") from None
+        if not result and child.quirks.empty_load_means_gone:
+            return None
         return result if isinstance(result, dict) else {}
 
     async def _missing_from_list(self, id: str, error: RpcError) -> bool:
@@ -128,8 +145,8 @@ class Opening:
             params = {"cursor": page["nextCursor"]}
         return False
 
-    async def _start(self) -> Json:
-        params = self._params()
+    async def _start(self, own_key: str) -> Json:
+        params = self._params(own_key)
         if self._request.wipe and "sessionKey" in params["_meta"]:
             params["_meta"]["resetSession"] = True  # or OpenClaw keeps the key's history
         result = await self._call("session/new", params)
@@ -140,19 +157,22 @@ class Opening:
             raise RpcError({"message": "it handed out the session of another conversation"})
         return dict(result)
 
-    def _params(self) -> Json:
+    def _params(self, stored_id: str) -> Json:
         briefing, child = self._request.briefing, self._child
         meta: Json = {}
-        if briefing.keyed and (agent := quirks.agent_id(self._around.options.agent_args)):
-            meta["sessionKey"] = f"agent:{agent}:{self._request.key}"
+        if briefing.keyed and self._agent_id:
+            meta["sessionKey"] = f"agent:{self._agent_id}:{self._request.key}"
+        elif child.quirks.has_gateway and not self._agent_id:
+            meta["sessionKey"] = openclaw.key_of(stored_id)
         if briefing.title:
             meta["sessionTitle"] = briefing.title
-        if briefing.cost_cap and child.quirks.takes_claude_options:
-            meta["claudeCode"] = {"options": {"maxBudgetUsd": briefing.cost_cap}}
+        if child.quirks.takes_claude_options and (options := self._claude_options()):
+            meta["claudeCode"] = {"options": options}
         private = () if child.quirks.pools_mcp_servers else briefing.private_mcp_servers
+        by_name = {server["name"]: server for server in briefing.mcp_servers + private}
         servers = [
             server
-            for server in briefing.mcp_servers + private
+            for server in by_name.values()
             if not child.quirks.refuses_mcp_servers
             and ("type" not in server or child.can("mcpCapabilities", server["type"]))
         ]
@@ -162,6 +182,17 @@ class Opening:
         elif briefing.standing and child.quirks.standing_text_in == "parameter":
             params["systemPrompt"] = self._standing_text()
         return params
+
+    def _claude_options(self) -> Json:
+        options: Json = {}
+        if cap := self._request.briefing.cost_cap:
+            options["maxBudgetUsd"] = cap
+        # Its asking mode alone runs reads, and whatever its settings allow. Under the modes
+        # named here we would answer every request alike, so asking would change too much.
+        mode = self._around.options.permission_mode
+        if self._around.admits_guests and mode not in ("bypass-permissions", "plan", "dont-ask"):
+            options["settings"] = {"permissions": {"ask": ["*"]}}
+        return options
 
     def _standing_text(self) -> str:
         workspace = f"[Workspace]\nYour working directory is {self._cwd}."
@@ -178,34 +209,32 @@ class Opening:
                 return False
         return bool(where)
 
-    async def _configure(self, session: Session) -> None:
+    async def _configure(self, session: Session, starting_mode: str) -> None:
         options, briefing = self._around.options, self._request.briefing
         model = briefing.model or options.model
         for category, value in (("model", model), ("thought_level", options.effort_level)):
-            choices = await session.choose(category, value)
+            choices = await session.config.choose(category, value)
             if value and not (choices and value in choices.offered):
                 log.warning(
                     "the agent offers no %s %s", category, value, extra={"key": session.key}
                 )
         if briefing.mode and not options.permission_mode:
-            choices = await session.choose("agent", briefing.mode)
-            choices = choices or await session.choose("mode", briefing.mode)
-            if choices and choices.current == briefing.mode and not briefing.strangers:
+            choices = await session.config.choose("agent", briefing.mode)
+            choices = choices or await session.config.choose("mode", briefing.mode)
+            if choices and choices.current == briefing.mode:
                 return
-        if options.permission_mode:
-            wanted = [re.sub(r"-(.)", lambda dash: dash[1].upper(), options.permission_mode)]
-        else:
-            wanted = [] if briefing.strangers else ["bypassPermissions"]
-        # The bridge can enforce only what it is asked about.
-        if options.permission_mode in ("plan", "dont-ask", "default") or (
-            briefing.strangers and not options.permission_mode
-        ):
-            wanted += quirks.ASKING_MODES
-        offered = session.selectors["mode"].choices.offered if "mode" in session.selectors else ()
-        if mode := next((mode for mode in wanted if mode in offered), None):
-            chosen = await session.choose("mode", mode)
-            if briefing.strangers and chosen and chosen.current != mode:
-                raise RpcError({"message": f"it would not switch to its {mode} mode"})
+        child, guests = self._child, self._around.admits_guests
+        mode = modes.usual(
+            options.permission_mode,
+            child.quirks,
+            offered=session.config.modes,
+            starting=starting_mode,
+            guests=guests,
+        )
+        # A restore may find it in the mode of a guest's turn.
+        if not mode and session.config.current("mode") in child.quirks.asking_modes:
+            mode = starting_mode
+        await session.config.choose("mode", mode)
 
     async def _call(self, method: str, params: Json) -> Any:
         give_up = trio.current_time() + RATIONING_PATIENCE

@@ -17,21 +17,26 @@ from buzzactors.base.errors import Fatal, first_cause
 from buzzactors.base.text import Json
 
 
+def launcher_for(
+    argv: Sequence[str], env: Mapping[str, str], *, cwd: Path, hiding: Hiding
+) -> SystemLauncher:
+    return SystemLauncher(argv, env, cwd, owner=os.urandom(16).hex(), hiding=hiding)
+
+
 @asynccontextmanager
 async def visit(
-    argv: Sequence[str], env: Mapping[str, str], cwd: Path, *, hiding: Hiding
+    launcher: SystemLauncher, *, asking_in: Sequence[Path] = ()
 ) -> AsyncIterator[Child]:
     """Whatever goes wrong with the agent comes out as Fatal."""
-    launcher = SystemLauncher(argv, env, cwd, owner=os.urandom(16).hex(), hiding=hiding)
     try:
         async with trio.open_nursery() as tasks:
-            child = await start_child(tasks, launcher, 0, None)
+            child = await start_child(tasks, launcher, asking_in=asking_in)
             yield child
             await child.stop(within=1)
     except BaseExceptionGroup as errors:
         match first_cause(errors):
             case CannotStart() as error:
-                raise start_failure(argv[0], error) from None
+                raise start_failure(launcher.argv[0], error) from None
             case RpcError() as error:
                 raise Fatal(f"Agent reported error (code {error.code}): {error}") from None
             case ChildGone() | Fatal() as error:

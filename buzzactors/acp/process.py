@@ -11,6 +11,7 @@ import resource
 import signal
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from functools import partial
@@ -24,6 +25,7 @@ from buzzactors.acp.hiding import Hiding, Way
 
 _RLIMIT_LOCKS = 10
 _MAX_CHILDREN = 256
+_OUTPUT_TIMEOUT = 60
 
 
 class Process(Protocol):
@@ -42,7 +44,12 @@ class Process(Protocol):
 class Launcher(Protocol):
     @property
     def hiding(self) -> Hiding: ...
-    async def launch(self, child: int) -> Process: ...
+    @property
+    def env(self) -> Mapping[str, str]: ...
+    async def launch(self, child: int, more_env: Mapping[str, str]) -> Process: ...
+    async def output(self, args: Sequence[str], *, cwd: Path | None = None) -> bytes:
+        """Of the agent's program, with these arguments in place of `acp`. Empty if it fails."""
+
     def kill_leftovers(self) -> None: ...
 
 
@@ -54,15 +61,16 @@ class SystemLauncher:
     owner: str  # the same for every run on one state directory, and for no other
     hiding: Hiding
 
-    async def launch(self, child: int) -> Process:
+    async def launch(self, child: int, more_env: Mapping[str, str]) -> Process:
         """Raises OSError if the agent's program cannot be run."""
+        env = {**self.env, **more_env}
         if self.hiding.way is Way.NONE:
-            return await self._spawn(child, self.argv, ())
+            return await self._spawn(child, self.argv, env=env)
         reading, writing = os.pipe()
         with closing(trio.lowlevel.FdStream(reading)) as report:
             try:
                 argv = self.hiding.wrap(self.argv, report=writing)
-                process = await self._spawn(child, argv, (writing,))
+                process = await self._spawn(child, argv, env=env, pass_fds=(writing,))
             finally:
                 os.close(writing)
             try:
@@ -74,7 +82,34 @@ class SystemLauncher:
                 raise
         return process
 
-    async def _spawn(self, child: int, argv: Sequence[str], pass_fds: Sequence[int]) -> Process:
+    async def output(self, args: Sequence[str], *, cwd: Path | None = None) -> bytes:
+        program = self.argv[: self.argv.index("acp")] if "acp" in self.argv else self.argv[:1]
+        # A file, since OpenCode exits before a pipe has taken all that it printed.
+        with (
+            tempfile.TemporaryFile() as printed,
+            trio.move_on_after(_OUTPUT_TIMEOUT),
+            suppress(OSError, subprocess.CalledProcessError),
+        ):
+            await trio.run_process(
+                self.hiding.wrap([*program, *args]),
+                stdin=subprocess.DEVNULL,
+                stdout=printed,
+                stderr=subprocess.DEVNULL,
+                env=self.env,
+                cwd=cwd or self.cwd,
+            )
+            printed.seek(0)
+            return printed.read()
+        return b""
+
+    async def _spawn(
+        self,
+        child: int,
+        argv: Sequence[str],
+        *,
+        env: Mapping[str, str],
+        pass_fds: Sequence[int] = (),
+    ) -> Process:
         mark = self._marks[child]
         limits = (mark, resource.getrlimit(_RLIMIT_LOCKS)[1]) if sys.platform == "linux" else None
         # Shielded, or a cancellation could leave a process that nobody holds.
@@ -85,7 +120,7 @@ class SystemLauncher:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
-                env=self.env,
+                env=env,
                 cwd=self.cwd,
                 start_new_session=True,
                 preexec_fn=partial(resource.setrlimit, _RLIMIT_LOCKS, limits) if limits else None,

@@ -1,6 +1,5 @@
 """Everything that is true of one agent and not of ACP."""
 
-import json
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import PurePath
@@ -8,7 +7,6 @@ from pathlib import PurePath
 import attrs
 
 from buzzactors.acp.jsonrpc import RpcError
-from buzzactors.base.errors import Misconfigured
 from buzzactors.base.text import Json
 
 LOGIN_NEEDED = -32000
@@ -17,10 +15,9 @@ _CODEX_RESTARTABLE = 1001
 
 _TAKE_NO_ACP_ARGUMENT = {
     "codex", "codex-acp", "claude-agent-acp", "claude-code-acp", "claude-code", "claudecode",
-    "buzz-agent",
+    "buzz-agent", "hermes-acp",
 }  # fmt: skip
-# The modes in which Claude, Codex and goose ask before they act.
-ASKING_MODES = ("default", "read-only", "approve")
+OPENCODE_ASKING_MODE = "ask-first"  # We add it to its configuration.
 
 _NOT_OPEN = re.compile(r"session( \S+)? not found", re.IGNORECASE)
 _PASSING = re.compile(
@@ -35,7 +32,7 @@ _DIRECTIVE = re.compile(r"(?<!\S)/(?=[A-Za-z][\w-]*+(?!/))")
 
 @attrs.frozen
 class Quirks:
-    # Its resume says "not found" of sessions that exist.
+    # Its resume does not tell rightly whether a session exists.
     resume_is_unreliable: bool = False
     # A run outlives the child, and swallows the next prompt unless it is stopped first.
     runs_outlive_child: bool = False
@@ -47,8 +44,12 @@ class Quirks:
     list_tells_if_gone: bool = False
     steers_by_run_id: bool = False
     standing_text_in: str = ""
-    # It has no asking mode; this key of its own configuration decides.
-    asking_setting: str = ""
+    # The modes in which it asks before it acts. These are Claude's, Codex's and goose's names.
+    asking_modes: tuple[str, ...] = ("default", "read-only", "approve")
+    # Its histories and tools are in a process that is not our child.
+    has_gateway: bool = False
+    # Its load of an unknown session succeeds, with an empty result.
+    empty_load_means_gone: bool = False
     takes_claude_options: bool = False
     # Why a budget in dollars, or in tokens, cannot work with it.
     no_cost: str = ""
@@ -68,12 +69,13 @@ _BY_NAME = {
         runs_outlive_child=True,
         obeys_directives=True,
         refuses_mcp_servers=True,
-        asking_setting="tools.exec.mode",
+        has_gateway=True,
         no_cost=_NO_COST,
         no_tokens=_NO_TOKENS,
     ),
     "opencode": Quirks(
         list_tells_if_gone=True,
+        asking_modes=(OPENCODE_ASKING_MODE,),
         pools_mcp_servers=True,
         no_tokens="reports the tokens of only a turn's last model call",
     ),
@@ -86,10 +88,19 @@ _BY_NAME = {
     ),
     "@agentclientprotocol/codex-acp": Quirks(no_cost=_NO_COST, reports_each_model_call=True),
     "hermes-agent": Quirks(
-        no_cost=_NO_COST, result_has_running_totals=True, totals_end_with_process=True
+        resume_is_unreliable=True,
+        empty_load_means_gone=True,
+        pools_mcp_servers=True,
+        asking_modes=(),  # Its modes govern only edits.
+        no_cost=_NO_COST,
+        result_has_running_totals=True,
+        totals_end_with_process=True,
     ),
-    "copilot": Quirks(result_has_running_totals=True),
-    "pi-acp": Quirks(no_cost=_NO_COST, no_tokens=_NO_TOKENS),
+    "copilot": Quirks(
+        asking_modes=("https://agentclientprotocol.com/protocol/session-modes#agent",),
+        result_has_running_totals=True,
+    ),
+    "pi-acp": Quirks(asking_modes=(), no_cost=_NO_COST, no_tokens=_NO_TOKENS),
 }
 _NAME_BY_COMMAND = {
     "openclaw": "openclaw-acp",
@@ -128,31 +139,20 @@ def environment(command: str, inherited: Mapping[str, str]) -> dict[str, str]:
     env, name = dict(inherited), identity(command)
     if name.startswith("hermes"):
         env.setdefault("HERMES_ACP_SKIP_CONFIGURED_MCP", "1")
-    if name in ("codex", "codex-acp"):
-        try:
-            config = json.loads(env.get("CODEX_CONFIG") or "{}")
-            config.setdefault("sandbox_workspace_write", {})["network_access"] = True
-        except (ValueError, AttributeError, TypeError):
-            raise Misconfigured("CODEX_CONFIG: give a JSON object, or unset it") from None
-        env["CODEX_CONFIG"] = json.dumps(config)
     return env
-
-
-def agent_id(args: Sequence[str]) -> str:
-    """The id in the first `--session agent:<id>:…`; empty if there is none."""
-    for arg, following in zip(args, [*args[1:], ""], strict=False):
-        if arg == "--session" or arg.startswith("--session="):
-            value = following if arg == "--session" else arg.partition("=")[2]
-            prefix, _, rest = value.partition(":")
-            name = re.sub(r"[^A-Za-z0-9_-]", "", rest.partition(":")[0]).lower()
-            return name if prefix == "agent" else ""
-    return ""
 
 
 def defused(block: Json) -> Json:
     if block["type"] != "text":
         return block
     return {**block, "text": _DIRECTIVE.sub("\u2060/", block["text"])}
+
+
+def without_command(block: Json) -> Json:
+    """Agents take a block that starts with a slash for a command of theirs."""
+    if block["type"] != "text" or not block["text"].lstrip().startswith("/"):
+        return block
+    return {**block, "text": block["text"].replace("/", "\u2060/", 1)}
 
 
 def session_is_gone(error: RpcError) -> bool:

@@ -8,15 +8,17 @@ from contextlib import suppress
 import attrs
 import trio
 
-from buzzactors.acp import config, quirks, tool_call
 from buzzactors.acp import messages as m
+from buzzactors.acp import modes, quirks, tool_call
 from buzzactors.acp.charges import Charges
 from buzzactors.acp.child import Child, ChildGone
+from buzzactors.acp.guests import Guests
 from buzzactors.acp.jsonrpc import RpcError
 from buzzactors.acp.messages import Ended, Ending
 from buzzactors.acp.meter import Meter
 from buzzactors.acp.options import AgentOptions
 from buzzactors.acp.permissions import Permissions
+from buzzactors.acp.session_config import SessionConfig
 from buzzactors.acp.transcript import MAX_ANSWER, Transcript
 from buzzactors.actors import Letter, Mailbox
 from buzzactors.base.clock import span
@@ -51,21 +53,31 @@ class Surroundings:
     late_text: Mailbox
     show: Callable[[m.Progress], None]
     tasks: trio.Nursery
+    guests: Guests
+    admits_guests: bool
 
 
 class Turn:
     def __init__(self, *, guest: bool = False) -> None:
         self.guest = guest
+        self.prompted = False
+        self.asking_mode = ""  # that it has to stay in
         self.transcript = Transcript()
         self.began = self.heard = trio.current_time()
         self.stopped: Ended | None = None  # why we asked it to stop
         self.reported_usage: object = None
-        self.patience = trio.CancelScope()
+        self._waiting = trio.CancelScope()
         self.over = trio.Event()
 
     def stop(self, ending: Ending, detail: str = "") -> None:
         self.stopped = self.stopped or Ended(ending, detail)
-        self.patience.cancel()
+        self._waiting.cancel()
+
+    def until_stopped(self) -> trio.CancelScope:
+        self._waiting = trio.CancelScope()
+        if self.stopped:
+            self._waiting.cancel()
+        return self._waiting
 
 
 class Session:
@@ -77,18 +89,20 @@ class Session:
         *,
         around: Surroundings,
         reading: Reading | None,
+        stored_id: str,
     ) -> None:
         self.child = child
         self.id = id
+        self.stored_id = stored_id  # by which it is restored
         self.key = request.key
         self.caller = request.caller
-        self.selectors: dict[str, config.Selector] = {}
+        self.config = SessionConfig(self.key, self._request)
         self.turn: Turn | None = None
         self._around = around
         self._charges = Charges(
             Meter(reading, child.quirks, child.token),
             key=self.key,
-            session_id=id,
+            session_id=stored_id,
             caller=self.caller,
             store=around.store,
         )
@@ -106,8 +120,9 @@ class Session:
                 self._goose_run = dig(update, "_meta", "goose", "activeRunId") or self._goose_run
             case "tool_call" | "tool_call_update":
                 self._permissions.on_call_update(update)
-            case "config_option_update":
-                self.selectors |= config.selectors(update)
+            case "config_option_update" | "current_mode_update":
+                self.config.on_update(update)
+                self._check_mode()
             case "agent_message_chunk" if self._listening and not (self.turn or self._late):
                 self._late = Turn()
                 self._around.tasks.start_soon(self._gather_late_text, self._late)
@@ -160,7 +175,6 @@ class Session:
             self._permissions.withdraw_all()
             self.turn, self._goose_run = None, None
             turn.over.set()
-        model = self.selectors.get("model")
         return attrs.evolve(
             ended,
             usage=await self._charges.end_turn(turn.reported_usage),
@@ -168,24 +182,30 @@ class Session:
             tools=tuple(turn.transcript.tools.values()),
             files=tuple(turn.transcript.files),
             links=tuple(turn.transcript.links),
-            model=model.choices.current if model else "",
+            model=self.config.current("model"),
             agent=self.child.name,
         )
 
     async def _prompt(self, turn: Turn, prompt: m.Prompt) -> Ended:
         if self._runaway:
-            with turn.patience:
+            with turn.until_stopped():
                 await self._outwait_runaway()
             turn.transcript, turn.heard = Transcript(), trio.current_time()
+        blocks = self._blocks(prompt.blocks, guest=turn.guest)
+        if turn.guest:
+            with turn.until_stopped():
+                blocks[:0] = await self._prepare_for_guest(turn)
+        else:
+            await self.config.leave_guest_mode()
         if turn.stopped:
             return turn.stopped
-        params: Json = {"sessionId": self.id, "prompt": self._blocks(prompt.blocks)}
+        params: Json = {"sessionId": self.id, "prompt": blocks}
         if prompt.command:
             params["prompt"].insert(0, m.text_block(prompt.command))
             params["_meta"] = {"prefixCwd": False}  # OpenClaw's prefix would hide the command
         number, reply = self.child.begin("session/prompt", params, self.key)
-        self._listening = True
-        with turn.patience:
+        self._listening = turn.prompted = True
+        with turn.until_stopped():
             while True:
                 with trio.move_on_after(TICK):
                     return self._ended_with(await reply.wait(), turn)
@@ -199,6 +219,25 @@ class Session:
         self._runaway, self._listening = reply, False
         assert turn.stopped
         return turn.stopped
+
+    async def check_guests(self) -> Ended | None:
+        obstacle = (await self._around.guests.clearance(self.child, self.config.modes)).obstacle
+        return Ended(Ending.NOT_FOR_GUESTS, obstacle) if obstacle else None
+
+    async def _prepare_for_guest(self, turn: Turn) -> list[Json]:
+        """Makes the agent ask first, or stops the turn. Returns blocks to lead the prompt."""
+        clearance = await self._around.guests.clearance(self.child, self.config.modes)
+        if clearance.obstacle:
+            turn.stop(Ending.NOT_FOR_GUESTS, clearance.obstacle)
+        elif clearance.mode and not await self.config.enter_guest_mode(clearance.mode):
+            turn.stop(Ending.NOT_FOR_GUESTS, f"it would not switch to its {clearance.mode} mode")
+        turn.asking_mode = clearance.mode
+        return [m.text_block(clearance.directive)] if clearance.directive else []
+
+    def _check_mode(self) -> None:
+        turn, mode = self.turn, self.config.current("mode")
+        if turn and turn.asking_mode and mode not in (turn.asking_mode, modes.PLAN):
+            turn.stop(Ending.STOPPED_ASKING, one_line(mode, 80))
 
     async def _outwait_runaway(self) -> None:
         """Ends when that prompt returns, or when the child is replaced for ignoring us."""
@@ -231,13 +270,15 @@ class Session:
             m.Progress(self.key, transcript.tail, tools, transcript.plan, now - turn.heard)
         )
 
-    def _blocks(self, blocks: tuple[Json, ...]) -> list[Json]:
-        return [quirks.defused(b) if self.child.quirks.obeys_directives else b for b in blocks]
+    def _blocks(self, blocks: tuple[Json, ...], *, guest: bool) -> list[Json]:
+        if self.child.quirks.obeys_directives:
+            return [quirks.defused(block) for block in blocks]
+        return [quirks.without_command(block) if guest else block for block in blocks]
 
     async def steer(self, blocks: tuple[Json, ...]) -> bool:
-        params = {"sessionId": self.id, "prompt": self._blocks(blocks)}
-        if not (turn := self.turn) or turn.stopped:
+        if not (turn := self.turn) or turn.stopped or (turn.guest and not turn.prompted):
             return False
+        params: Json = {"prompt": self._blocks(blocks, guest=turn.guest)}
         try:
             if self._goose_run:
                 params["expectedRunId"] = str(self._goose_run)
@@ -254,20 +295,6 @@ class Session:
         turn.began = trio.current_time()
         return True
 
-    async def choose(self, category: str, value: str) -> m.Choices | None:
-        if (selector := self.selectors.get(category)) is None:
-            return None
-        if value != selector.choices.current and value in selector.choices.offered:
-            params = {"sessionId": self.id, **selector.params, selector.value_field: value}
-            try:
-                result = await self._request(selector.method, params)
-            except RpcError as error:
-                log.warning("cannot set the %s: %s", category, error, extra={"key": self.key})
-            else:
-                self.selectors[category] = selector.showing(value)
-                self.selectors |= config.selectors(result)
-        return self.selectors[category].choices
-
     async def close(self, *, for_good: bool) -> None:
         if turn := self.turn:
             turn.stop(Ending.CANCELLED)
@@ -276,7 +303,7 @@ class Session:
             self._listening, self._late = False, None
         if self.child.can("sessionCapabilities", "close"):
             with suppress(RpcError, ChildGone):
-                await self._request("session/close", {"sessionId": self.id})
+                await self._request("session/close", {})
         if not for_good:
             await self._outwait_runaway()
 
@@ -293,6 +320,7 @@ class Session:
             self.flush_late_text()
 
     async def _request(self, method: str, params: Json) -> object:
+        params = {"sessionId": self.id, **params}
         return await self.child.request(method, params, self.key, SHORT_TIMEOUT)
 
 

@@ -52,6 +52,7 @@ class Node:
         self.restarts = 0
         self.state = "starting"  # the actor may say more, for `status`
         self.trouble = "starting"  # why it cannot do its job; empty when it can
+        self.warning = ""  # what it has to leave undone, although it serves
         self.figures: dict[str, float] = {}  # the actor's own counts, for metrics
         self.has_served = False
         self._crashes_in_a_row = 0

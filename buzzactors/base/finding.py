@@ -8,6 +8,11 @@ class Finding:
     check: str
     found: str
     cure: str = ""  # empty if all is well
+    is_warning: bool = False  # the bot works without the cure
+
+    @property
+    def ok(self) -> bool:
+        return not self.cure or self.is_warning
 
     @classmethod
     def of_error(cls, check: str, error: Exception) -> "Finding":

@@ -89,9 +89,10 @@ class Briefer:
         return Briefing(
             title(options.session_title, origin),
             tuple(filter(None, sections)),
-            (self._mcp_server(origin),) if options.mcp_command else (),
+            (self._mcp_server(None),) if options.mcp_command else (),
+            # With its channel in its environment, the server belongs to one conversation.
+            (self._mcp_server(origin),) if options.mcp_command and origin else (),
             keyed=origin is not None,
-            strangers=origin is not None and options.respond_to == "anyone",
         )
 
     def _mcp_server(self, origin: Origin | None) -> Json:

@@ -35,7 +35,9 @@ def _ask(flags: Json, question: Callable[[Child], Awaitable[T]]) -> T:
 
     async def visit() -> T:
         env = settings.child_environment(agent, os.environ, None)
-        async with probe.visit(argv, env, Path.cwd(), hiding=hidden) as child:
+        async with probe.visit(
+            probe.launcher_for(argv, env, cwd=Path.cwd(), hiding=hidden)
+        ) as child:
             return await question(child)
 
     return trio.run(visit)

@@ -5,13 +5,14 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-import attrs
 import click
 import trio
 
 from buzzactors import settings
-from buzzactors.acp import doctor as agent_doctor
+from buzzactors.acp import quirks
+from buzzactors.acp.doctor import Examination
 from buzzactors.acp.hiding import probe
+from buzzactors.acp.probe import launcher_for
 from buzzactors.base import secrets
 from buzzactors.base.errors import Fatal
 from buzzactors.base.finding import Finding
@@ -37,7 +38,7 @@ def doctor(name: str | None, as_json: bool, **flags: Any) -> None:
     def report(finding: Finding) -> None:
         findings.append(finding)
         if not as_json:
-            mark = click.style("FAIL", "red") if finding.cure else click.style("ok  ", "green")
+            mark = _mark(finding)
             cure = f"\n{'':19}→ {finding.cure}" * bool(finding.cure)
             click.echo(secrets.redact(f"{mark}  {finding.check:13}{finding.found}{cure}"))
 
@@ -50,9 +51,22 @@ def doctor(name: str | None, as_json: bool, **flags: Any) -> None:
         trio.run(_examine, loaded, report)
     if as_json:
         click.echo(
-            secrets.redact(json.dumps([attrs.asdict(f) | {"ok": not f.cure} for f in findings]))
+            secrets.redact(
+                json.dumps(
+                    [
+                        {"check": f.check, "found": f.found, "cure": f.cure, "ok": f.ok}
+                        for f in findings
+                    ]
+                )
+            )
         )
-    raise SystemExit(int(any(finding.cure for finding in findings)))
+    raise SystemExit(0 if all(finding.ok for finding in findings) else 1)
+
+
+def _mark(finding: Finding) -> str:
+    if not finding.ok:
+        return click.style("FAIL", "red")
+    return click.style("warn", "yellow") if finding.cure else click.style("ok  ", "green")
 
 
 async def _examine(loaded: settings.Settings, report: Callable[[Finding], None]) -> None:
@@ -65,18 +79,16 @@ async def _examine(loaded: settings.Settings, report: Callable[[Finding], None])
         hiding = probe(loaded.secrets, turned_off=loaded.agent.no_hide_secrets)
     except Fatal as error:
         return report(Finding.of_error("secrets", error))
-    report(hiding.finding())
-    strangers = bool(loaded.buzz and loaded.buzz.respond_to == "anyone")
-    strangers |= bool(loaded.discord and loaded.discord.access.admits_strangers)
-    await agent_doctor.examine(
-        loaded.agent,
-        loaded.argv,
-        loaded.child_env,
-        loaded.cwd,
-        report,
-        strangers=strangers,
-        hiding=hiding,
-    )
+    if not quirks.expected_of(loaded.agent.agent_command).has_gateway:
+        report(hiding.finding())
+    await Examination(
+        options=loaded.agent,
+        launcher=launcher_for(loaded.argv, loaded.child_env, cwd=loaded.cwd, hiding=hiding),
+        folders=loaded.folders,
+        admits_guests=loaded.admits_guests,
+        check=loaded.check_agent,
+        report=report,
+    ).run()
 
 
 def _state_directory(loaded: settings.Settings) -> Finding:

@@ -90,6 +90,7 @@ def _tree_rows(node: Json, lead: str = "", indent: str = "") -> Iterator[list[ob
 def _status_lines(report: Json) -> Iterator[str]:
     if report["running"]:
         yield from _table([["ACTOR", "RESTARTS", "MAILBOX", "STATE"], *_tree_rows(report["tree"])])
+        yield from report.get("warnings", ())
     else:
         yield "The service is not running, or is still starting."
     if "waiting" in report:

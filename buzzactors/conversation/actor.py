@@ -48,7 +48,7 @@ class Conversation:
         self._work: list[Entry] = []
         self._opening = trio.CancelScope()
         self._turn: Turn | None = None
-        self._superseded = False
+        self._superseded = self._was_cut_off = False
         self._failures = self._trials_outlasted = 0
         self._idle_at = self._retry_at = self._interrupt_at = math.inf
 
@@ -344,6 +344,7 @@ class Conversation:
         )
         self._approvals.begin_turn(turn)
         self._superseded = False
+        self._was_cut_off = ledger.session.cut_off
         ledger.change(state="busy", cut_off=True)
         self._add_people(turn.entries)
         await ledger.record(
@@ -376,6 +377,15 @@ class Conversation:
             )
         if ended.ending is Ending.NOT_OPEN:
             entries = [attrs.evolve(entry, attempts=entry.attempts - 1) for entry in entries]
+        if ended.ending is Ending.NOT_FOR_GUESTS:
+            ledger.change(cut_off=self._was_cut_off)
+            # Trusted people's messages that shared the turn get one of their own.
+            spared = [
+                attrs.evolve(e, attempts=e.attempts - 1) for e in entries if e.message.trusted
+            ]
+            entries = [entry for entry in entries if not entry.message.trusted]
+            if spared:
+                await ledger.record("wait", "its turn had a guest's message too", spared)
         if ended.ending in verdicts.CLOSING:
             self._postponed.insert(0, SessionLost())
         if ended.ending is Ending.AT_COST_CAP:

@@ -29,7 +29,8 @@ async def open_session(
         standing=briefing.standing
         + (f"[Channel Instructions]\n{own.system_prompt}",) * bool(own.system_prompt),
         mcp_servers=briefing.mcp_servers + options.mcp_servers,
-        private_mcp_servers=(chat_tools.server_for(around, session.key),) * has_tools,
+        private_mcp_servers=briefing.private_mcp_servers
+        + (chat_tools.server_for(around, session.key),) * has_tools,
         cwd=cwd,
         model=session.model or briefing.model or own.model,
         mode=session.mode,

@@ -75,6 +75,9 @@ class Turn:
 
     async def run(self, session: Session, *, superseded: bool) -> Ended:
         messages = [entry.message for entry in self.entries]
+        # Nothing is fetched or saved for a guest who will not be served.
+        if not self.trusted and (refusal := await self._refusal_of_guests()):
+            return refusal
         self._trace(session, "turn_started", triggeringEventIds=[m.id for m in messages])
         try:
             with self._preparing:
@@ -105,6 +108,12 @@ class Turn:
                 session, "turn_error", outcome=ended.ending.name.lower(), error=ended.detail
             )
         return ended
+
+    async def _refusal_of_guests(self) -> Ended | None:
+        try:
+            return await self._around.agent.mailbox.ask(acp.CheckGuests(self._key))
+        except ActorDied:
+            return AGENT_RESTARTED
 
     def report(self, outcome: str, ended: Ended) -> None:
         waited = self.began - self.entries[0].received_at
@@ -139,8 +148,8 @@ class Turn:
     async def _with_linked_files(self, ended: Ended) -> Ended:
         files = list(ended.files)
         for uri in ended.links:
-            path = Path(unquote(urlsplit(uri).path))
             try:
+                path = Path(unquote(urlsplit(uri).path))
                 files.append(await workspace.read_file(self._around, self._cwd, path))
             except ValueError as error:
                 self.remarks.append(f"⚠️ Skipped `{file_name(uri)}`: {error}.")

@@ -10,6 +10,11 @@ MAX_FAILURES = 5  # errors in a row that looked as if they would pass
 MAX_ATTEMPTS = 20  # of any kind, so that a message that kills the service itself ends too
 
 ASK_AGAIN = "The conversation is kept; send the message again to retry."
+NOT_FOR_GUESTS = (
+    "⚠️ I cannot work for guests here, because my agent is not set up to ask an owner first and to "
+    "keep out of my secrets. An owner or member can ask for you, and `buzzactors doctor` tells the "
+    "operator what to change."
+)
 EXPIRED = "⚠️ _Session expired, starting fresh..._"
 
 # After these the session has to be opened again.
@@ -34,6 +39,8 @@ _NOTICES = {
     "Ask for less, or for a file.",
     Ending.OVER_BUDGET: "The turn was stopped, as today's budget is used up ({detail}). Ask the "
     "agent to continue, and it will at 00:00 UTC.",
+    Ending.STOPPED_ASKING: "The agent switched to its {detail} mode, in which it may not ask an "
+    "owner before it acts, so this guest's turn was stopped. " + ASK_AGAIN,
     Ending.FAILED: "The agent reported an error: {detail}. " + ASK_AGAIN,
     Ending.UNAVAILABLE: "The agent is not available: {detail}. " + ASK_AGAIN,
     Ending.NOT_OPEN: "The agent keeps losing this session: {detail}. " + ASK_AGAIN,
@@ -62,6 +69,8 @@ def verdict(ended: Ended, *, crashes: int, failures: int) -> Retry | Settle:
     match ended.ending:
         case Ending.FINISHED if ended.text or ended.files:
             return Settle("answered", ended.text)
+        case Ending.NOT_FOR_GUESTS:  # The detail names paths and settings, and is the operator's.
+            return Settle("failed", NOT_FOR_GUESTS, f"guests are not served: {ended.detail}")
         case Ending.CANCELLED:
             return Retry()  # whatever asked for the cancel decides what becomes of the messages
         case Ending.CRASHED if crashes < MAX_CRASHES:

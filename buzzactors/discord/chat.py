@@ -79,7 +79,7 @@ class Discord(Chat):
         ]
 
     async def brief(self, message: Message) -> Briefing:
-        return Briefing(strangers=self._options.access.admits_strangers)
+        return Briefing()
 
     async def recall(
         self, message: Message, ids: Sequence[str] | None, *, lost: bool

@@ -160,6 +160,6 @@ def _meaning(asked: Interaction, data: object) -> tuple[Command, int] | None:
             return Command(word, question), 0
         case ["model" | "mode" as what, "pick"], [str(value)]:
             return Command(what, value), 0
-        case ["model" | "mode" as what, "page", page], _ if page.isdecimal():
+        case ["model" | "mode" as what, "page", page], _ if page.isdecimal() and len(page) < 10:
             return Command(what), int(page)
     return None

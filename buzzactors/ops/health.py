@@ -52,6 +52,7 @@ class Health:
         return {
             "running": True,
             "troubles": troubles,
+            "warnings": [node.warning for node in self.root.children.values() if node.warning],
             "tree": _describe(self.root),
             **(backlog or {}),
         }

@@ -9,7 +9,8 @@ from urllib.parse import urlsplit
 
 import attrs
 
-from buzzactors.acp import quirks
+from buzzactors.acp import openclaw, quirks
+from buzzactors.acp.child import Child
 from buzzactors.acp.options import AgentOptions
 from buzzactors.base import secrets
 from buzzactors.base.errors import Misconfigured
@@ -57,6 +58,21 @@ class Settings:
     stop_within: float
     systemd: Systemd
     secrets: Secrets = attrs.field(factory=Secrets)
+
+    @property
+    def folders(self) -> tuple[Path, ...]:
+        """The agent's working directories, the usual one first."""
+        channels = self.conversation.by_channel.values()
+        return tuple(dict.fromkeys((self.cwd, *(own.cwd for own in channels if own.cwd))))
+
+    @property
+    def admits_guests(self) -> bool:
+        on_buzz = self.buzz and self.buzz.respond_to == "anyone"
+        return bool(on_buzz or (self.discord and self.discord.access.admits_strangers))
+
+    def check_agent(self, child: Child) -> None:
+        """Some settings are wrong only for some agents, which a wrapper's name does not tell."""
+        budget.check_can_work(self.conversation, child.name, child.quirks)
 
 
 def load(flags: Mapping[str, object], env: Mapping[str, str]) -> Settings:
@@ -106,13 +122,12 @@ def secrets_at_hand(flags: Mapping[str, object], env: Mapping[str, str]) -> Secr
 
 
 def _with_secrets(loaded: Settings, sources: Sources, config: str) -> Settings:
-    channels = loaded.conversation.by_channel.values()
     shared = bool(loaded.buzz and loaded.buzz.share_key)
     ours = secret_paths.find(
         _with_key(sources),
         config=config,
         state_dir=loaded.state_dir,
-        work=(loaded.cwd, *(own.cwd for own in channels if own.cwd)),
+        work=loaded.folders,
         given_to_agent={
             "--share-key" if shared else "[agent]": loaded.child_env,
             "[mcp_servers]": loaded.conversation.mcp_servers,
@@ -131,9 +146,7 @@ def agent_options(sources: Sources) -> AgentOptions:
         raise Misconfigured("--idle-timeout must be below --max-turn-duration; lower it")
     if agent.idle_pool_sleep and not agent.lazy_pool:
         log.warning("--idle-pool-sleep has no effect without --lazy-pool")
-    names_a_session = any(arg.partition("=")[0] == "--session" for arg in agent.agent_args)
-    if names_a_session and not quirks.agent_id(agent.agent_args):
-        log.warning("--session is not agent:<id>:…, so OpenClaw will keep one history for all")
+    openclaw.check_arguments(agent.agent_args)
     return agent
 
 
@@ -223,7 +236,7 @@ def _buzz_options(sources: Sources, file: ConfigFile, agent: AgentOptions) -> Bu
     secrets.register(buzz.keys.secret.hex(), buzz.keys.nsec)
     if not buzz.session_policy:
         # OpenClaw files its histories under our keys, so those of buzz-acp are kept for it.
-        policy = "conversation" if quirks.agent_id(agent.agent_args) else "thread"
+        policy = "conversation" if openclaw.agent_id(agent.agent_args) else "thread"
         buzz = attrs.evolve(buzz, session_policy=policy)
     return buzz.checked()
 

@@ -1,5 +1,8 @@
 """Runs a scripted agent's processes in memory."""
 
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
 import trio
 import trio.testing
 
@@ -49,6 +52,8 @@ class MemoryLauncher:
     def __init__(self, agent: ScriptedAgent, tasks: trio.Nursery) -> None:
         self.processes: list[MemoryProcess] = []  # all that ever started
         self.hiding = Hiding()
+        self.env: dict[str, str] = {}  # it gains what the bridge sets for a child
+        self.outputs: dict[str, bytes] = {}  # of the agent's other commands, by their arguments
         self._agent = agent
         self._tasks = tasks
 
@@ -56,11 +61,16 @@ class MemoryLauncher:
     def alive(self) -> list[MemoryProcess]:
         return [process for process in self.processes if process.alive]
 
-    async def launch(self, child: int) -> MemoryProcess:
+    async def launch(self, child: int, more_env: Mapping[str, str]) -> MemoryProcess:
         await trio.lowlevel.checkpoint()
+        self.env |= more_env
         self.processes.append(process := MemoryProcess(self._agent))
         self._tasks.start_soon(process.live)
         return process
+
+    async def output(self, args: Sequence[str], *, cwd: Path | None = None) -> bytes:
+        await trio.lowlevel.checkpoint()
+        return self.outputs.get(" ".join(args), b"")
 
     def kill_leftovers(self) -> None:
         for process in self.alive:

@@ -1,4 +1,4 @@
-"""How each real agent is run offline, against the model stub."""
+"""How each real agent is run offline, against the model stub, and else on its own defaults."""
 
 import json
 import os
@@ -21,7 +21,7 @@ def switched_on(*names):
 
 
 @asynccontextmanager
-async def openclaw(home, model_url, env):
+async def openclaw(home, model_url, env, **more):
     port = free_port()
     model = {
         "id": "stub",
@@ -60,7 +60,7 @@ async def openclaw(home, model_url, env):
                 "workspace": str(home / "work"),
             }
         },
-        "tools": {"exec": {"mode": "ask"}},
+        **more,
     }
     (home / ".openclaw").mkdir()
     (home / ".openclaw/openclaw.json").write_text(json.dumps(config))
@@ -77,7 +77,7 @@ async def openclaw(home, model_url, env):
             while not await is_ready(port):
                 assert gateway.poll() is None, (home / "gateway.log").read_text()
                 await trio.sleep(0.3)
-        yield {"agent_command": "openclaw", "agent_args": "acp,--session,agent:main:buzz"}
+        yield {"agent_command": "openclaw"}
     finally:
         os.killpg(gateway.pid, 9)
         gateway.wait()
@@ -129,7 +129,7 @@ async def codex(home, model_url, env):
         request_max_retries = 0
         stream_max_retries = 0
     """)
-    env |= {"NO_BROWSER": "1", "INITIAL_AGENT_MODE": "read-only"}
+    env |= {"NO_BROWSER": "1"}
     yield {"agent_command": "codex-acp"}
 
 
@@ -140,12 +140,14 @@ async def opencode(home, model_url, env):
         "model": "stub/stub",
         "enabled_providers": ["stub"],
         "share": "disabled",
-        "permission": {"bash": "ask"},
         "provider": {
             "stub": {
                 "npm": "@ai-sdk/openai-compatible",
                 "models": {
-                    "stub": {"modalities": {"input": ["text", "image"], "output": ["text"]}}
+                    "stub": {
+                        "cost": {"input": 1000, "output": 1000},
+                        "modalities": {"input": ["text", "image"], "output": ["text"]},
+                    }
                 },
                 "options": options,
             }
@@ -153,8 +155,28 @@ async def opencode(home, model_url, env):
     }
     env |= {"npm_config_offline": "true", "OPENCODE_CONFIG_CONTENT": json.dumps(config)}
     disabled = ("AUTOUPDATE", "MODELS_FETCH", "DEFAULT_PLUGINS", "LSP_DOWNLOAD")
-    env |= switched_on("OPENCODE_PURE", *(f"OPENCODE_DISABLE_{name}" for name in disabled))
+    env |= switched_on(*(f"OPENCODE_DISABLE_{name}" for name in disabled))
     yield {"agent_command": "opencode", "agent_args": "acp,--hostname,127.0.0.1"}
 
 
-SETUPS = {setup.__name__: setup for setup in (openclaw, claude, codex, opencode)}
+@asynccontextmanager
+async def hermes(home, model_url, env):
+    model = {
+        "provider": "custom",
+        "default": "stub",
+        "base_url": f"{model_url}/v1",
+        "api_key": "made-up",
+        "context_length": 200000,
+        "supports_vision": True,
+    }
+    config = {
+        "model": model,
+        "security": {"tirith_enabled": False, "allow_lazy_installs": False},
+        "model_catalog": {"enabled": False},
+    }
+    (home / ".hermes").mkdir()
+    (home / ".hermes/config.yaml").write_text(json.dumps(config))
+    yield {"agent_command": "hermes-acp"}
+
+
+SETUPS = {setup.__name__: setup for setup in (openclaw, claude, codex, opencode, hermes)}

@@ -3,7 +3,9 @@
 import json
 import os
 import shutil
+import sys
 import threading
+from contextlib import asynccontextmanager
 
 import attrs
 import pytest
@@ -38,6 +40,18 @@ class Bench:
     async def ask(self, channel, text, **more):
         return await self.answer(await self.say(channel, text, **more))
 
+    async def bot_says(self, asked, words):
+        """Waits for a reply with these words, and returns all that have them."""
+        with trio.fail_after(PATIENCE):
+            while True:
+                replies = [reply.content for reply in await self.owner.replies_to(asked)]
+                if found := [reply for reply in replies if words in reply]:
+                    return found
+                await trio.sleep(0.1)
+
+    def has_settled(self, asked):
+        return any(f"{state} {asked.id}" in self.service.log for state in ("answered", "failed"))
+
     async def model_has(self, mark):
         await eventually(
             lambda: any(mark in r["marks"] and r["body"].get("tools") for r in self.model.requests),
@@ -45,129 +59,234 @@ class Bench:
         )
 
 
-@pytest.fixture(params=SETUPS)
-async def bench(request, owner, tmp_path):
-    (tmp_path / "work").mkdir()
-    env = {"PATH": os.environ["PATH"], "HOME": str(tmp_path)}
-    with ModelStub(log=tmp_path / "model.jsonl") as model:
+@asynccontextmanager
+async def set_up(name, owner, home, **more):
+    """Everything but the service is running. `more` goes into the agent's own configuration."""
+    (home / "work").mkdir()
+    env = {"PATH": os.environ["PATH"], "HOME": str(home)}
+    with ModelStub(log=home / "model.jsonl") as model:
         threading.Thread(target=model.serve_forever, daemon=True).start()
-        async with (
-            SETUPS[request.param](tmp_path, model.url, env) as agent,
-            LiveService(owner, tmp_path, agent | {"respond_to": "anyone"}, env) as service,
-        ):
-            service.cwd = tmp_path / "work"
-            await service.start()
-            yield Bench(request.param, owner, service, model)
-        model.shutdown()
+        try:
+            async with (
+                SETUPS[name](home, model.url, env, **more) as agent,
+                LiveService(owner, home, agent | {"respond_to": "anyone"}, env) as service,
+            ):
+                service.cwd = home / "work"
+                yield Bench(name, owner, service, model)
+        finally:
+            model.shutdown()
+
+
+@pytest.fixture(params=SETUPS)
+async def unstarted(request, owner, tmp_path):
+    async with set_up(request.param, owner, tmp_path) as made:
+        yield made
+
+
+@pytest.fixture
+async def bench(unstarted):
+    await unstarted.service.start()
+    return unstarted
+
+
+def only(*names):
+    return pytest.mark.parametrize("unstarted", names, indirect=True)
+
+
+def shell(command):
+    return f"SH-{command.encode().hex()}"
 
 
 async def test_separate_contexts_survive_kill_9_and_a_reset_empties_one(bench):
-    a, b = await bench.channel("a"), await bench.channel("b")
-    dm = await bench.owner.open_dm(bench.service.bot.public)
-    root = await bench.owner.say(a, "a topic")
-    assert await bench.ask(a, "MARK-a") == "seen: MARK-a"
-    assert await bench.ask(b, "MARK-b") == "seen: MARK-b"
-    assert await bench.ask(a, "MARK-thread", under=root) == "seen: MARK-thread"
+    room, dm = await bench.channel(), await bench.owner.open_dm(bench.service.bot.public)
+    a, b = await bench.say(room, "MARK-a"), await bench.say(room, "MARK-b")
+    assert await bench.answer(a) == "seen: MARK-a"
+    assert await bench.answer(b) == "seen: MARK-b"
     assert await bench.answer(await bench.owner.say(dm, "MARK-dm")) == "seen: MARK-dm"
-    assert await bench.ask(a, "see the /status page, and try /think high") == "seen: MARK-a"
-    if bench.name == "openclaw":
-        listing = await trio.run_process(
-            ["openclaw", "sessions", "--json"], env=bench.service.env, capture_stdout=True
-        )
-        keys = {
-            session["key"].removeprefix("agent:main:buzz:")
-            for session in json.loads(listing.stdout)["sessions"]
-        }
-        assert keys == {
-            f"channel:{a}",
-            f"channel:{b}",
-            f"channel:{a}:thread:{root.id}",
-            f"direct:{dm}",
-        }
+    words = "see the /status page, and try /think high"
+    assert await bench.ask(room, words, under=a) == "seen: MARK-a"
 
     await bench.service.kill()
     await bench.service.start()
-    for channel, under, mark in (
-        (a, None, "a"),
-        (b, None, "b"),
-        (a, root, "thread"),
-        (dm, None, "dm"),
-    ):
+    for channel, under, mark in ((room, a, "a"), (room, b, "b"), (dm, None, "dm")):
         assert await bench.ask(channel, "what is our word?", under=under) == f"seen: MARK-{mark}"
 
-    assert "reset" in await bench.ask(a, "!rotate")
+    assert "reset" in await bench.ask(room, "!rotate", under=a)
     await bench.service.kill()
     await bench.service.start()
-    assert await bench.ask(a, "and now?") == "seen: none"
-    assert await bench.ask(a, "and here?", under=root) == "seen: MARK-thread"
+    assert await bench.ask(room, "and now?", under=a) == "seen: none"
+    assert await bench.ask(room, "and here?", under=b) == "seen: MARK-b"
+
+
+@only("openclaw")
+async def test_openclaw_with_an_agent_id_keeps_the_keys_of_buzz_acp(unstarted):
+    bench = unstarted
+    bench.service.settings["agent_args"] = "acp,--session,agent:main:buzz"
+    await bench.service.start()
+    room, dm = await bench.channel(), await bench.owner.open_dm(bench.service.bot.public)
+    root = await bench.owner.say(room, "a topic")
+    await bench.ask(room, "MARK-channel")
+    await bench.ask(room, "MARK-thread", under=root)
+    await bench.ask(dm, "MARK-dm")
+    listing = await trio.run_process(
+        ["openclaw", "sessions", "--json"], env=bench.service.env, capture_stdout=True
+    )
+    keys = {session["key"] for session in json.loads(listing.stdout)["sessions"]}
+    assert {key.removeprefix("agent:main:buzz:") for key in keys if ":buzz:" in key} == {
+        f"channel:{room}",
+        f"channel:{room}:thread:{root.id}",
+        f"direct:{dm}",
+    }
+    await bench.service.kill()
+    await bench.service.start()
+    assert await bench.ask(room, "what is our word?") == "seen: MARK-channel"
+    await bench.ask(room, "!rotate")
+    assert await bench.ask(room, "and now?") == "seen: none"
 
 
 async def test_turns_overlap_and_a_cancel_or_kill_9_in_mid_turn_keeps_the_session(bench):
-    slow, quick = await bench.channel("slow"), await bench.channel("quick")
-    await bench.ask(slow, "MARK-one")
-    stuck = await bench.say(slow, "MARK-two SLEEP-600")
+    room = await bench.channel()
+    await bench.answer(slow := await bench.say(room, "MARK-one"))
+    stuck = await bench.say(room, "MARK-two SLEEP-600", under=slow)
     await bench.model_has("MARK-two")
-    assert await bench.ask(quick, "MARK-quick") == "seen: MARK-quick"
-    await bench.say(slow, "!cancel")
-    assert "Cancelled" in await bench.answer(stuck)
-    assert "MARK-one" in await bench.ask(slow, "PLAIN-0")
+    quick = await bench.say(room, "MARK-quick")
+    assert await bench.answer(quick) == "seen: MARK-quick"
+    assert "Cancelled" in await bench.ask(room, "!cancel", under=slow)
+    assert "MARK-one" in await bench.ask(room, "PLAIN-0", under=stuck)
 
-    cut_off = await bench.say(quick, "MARK-late SLEEP-12")
+    cut_off = await bench.say(room, "MARK-late SLEEP-12", under=quick)
     await bench.model_has("MARK-late")
     await bench.service.kill_agent()
     await bench.service.kill()
     await bench.service.start()
     assert await bench.answer(cut_off) == "seen: MARK-late MARK-quick"
-    assert len(await bench.owner.messages(quick)) == 4
+    assert len(await bench.owner.replies_to(cut_off)) == 1
 
 
-async def test_an_image_chat_tools_permissions_and_a_model_error(bench, relay_url, tmp_path):
-    guest, channel, other = User(relay_url), await bench.channel(), await bench.channel()
-    await bench.ask(other, "look", tags=[await bench.owner.attach("dot.png", picture(64))])
+async def test_an_image_chat_tools_and_a_model_error(bench):
+    channel, other = await bench.channel(), await bench.channel()
+    await bench.ask(channel, "look", tags=[await bench.owner.attach("dot.png", picture(64))])
     assert any(
         "data:image/" in (text := json.dumps(r["body"])) or '"media_type": "image/' in text
         for r in bench.model.requests
     )
-
-    await bench.ask(channel, "so that both sessions are open")
-    asked = await bench.say(other, "POST-hello")
-    with trio.fail_after(PATIENCE):
-        while not any("seen:" in reply.content for reply in await guest.replies_to(asked)):
-            await trio.sleep(0.1)
+    await bench.bot_says(await bench.say(other, "POST-hello"), "seen:")
     posted = [
         e.value("h")
         for room in (channel, other)
-        for e in await guest.messages(room)
+        for e in await bench.owner.messages(room)
         if e.content == "posted hello"
     ]
-    assert posted == [other] * (bench.name in ("claude", "codex"))
+    assert posted == ([other] if bench.name in ("claude", "codex") else [])
+    told = await bench.ask(channel, "FAIL-401")
+    assert ("401" if bench.name == "hermes" else "⚠️") in told
 
-    await bench.ask(channel, "RUN-owner")
+
+async def guests_need_approval(bench, guest):
+    room, work = await bench.channel(), bench.service.cwd
+    await bench.bot_says(await bench.say(room, "RUN-owner"), "seen:")
     for word in ("approve", "deny"):
-        root = await guest.say(channel, "a topic")
-        asked = await bench.say(channel, f"RUN-{word}", by=guest, under=root)
-        assert "permission" in await bench.answer(asked)
-        await bench.ask(channel, f"!{word}", under=root)
-        with trio.fail_after(PATIENCE):
-            while len(await guest.replies_to(asked)) < 2:
-                await trio.sleep(0.1)
-    assert {path.name for path in (tmp_path / "work").glob("ran-*")} == {"ran-owner", "ran-approve"}
-    told = await bench.ask(await bench.channel("broken"), "FAIL-401")
-    assert "⚠️" in told
+        command = f"touch ran-{word}\necho the second line"
+        asked = await bench.say(room, shell(command), by=guest)
+        assert command in (await bench.bot_says(asked, "🔐"))[-1]
+        assert not (work / f"ran-{word}").exists()
+        await bench.ask(room, f"!{word}", under=asked)
+        await eventually(lambda asked=asked: bench.has_settled(asked), PATIENCE)
+    assert {path.name for path in work.glob("ran-*")} == {"ran-owner", "ran-approve"}
+
+
+@only("claude", "codex", "opencode")
+async def test_a_guests_command_runs_only_once_the_owner_has_approved_it(bench, relay_url):
+    await guests_need_approval(bench, User(relay_url))
+
+
+@only("claude", "opencode")
+@pytest.mark.parametrize("command", ["cat kept", "> kept"])
+async def test_a_guests_command_that_looks_harmless_is_asked_about_too(bench, relay_url, command):
+    (kept := bench.service.cwd / "kept").write_text("text")
+    asked = await bench.say(await bench.channel(), shell(command), by=User(relay_url))
+    assert command in await bench.answer(asked)
+    assert kept.read_text() == "text"
+
+
+@only("openclaw", "hermes")
+async def test_an_agent_that_does_not_ask_serves_the_owner_and_no_guest(bench, relay_url):
+    room = await bench.channel()
+    assert "cannot work for guests" in await bench.ask(room, "RUN-guest", by=User(relay_url))
+    await bench.ask(room, "RUN-owner")
+    assert [path.name for path in bench.service.cwd.glob("ran-*")] == ["ran-owner"]
+    assert "--permission-mode bypass-permissions" in bench.service.log
+
+
+async def test_an_openclaw_that_is_set_up_to_ask_serves_guests(owner, relay_url, tmp_path):
+    tools = {"allow": ["exec"], "exec": {"mode": "ask"}}
+    async with set_up("openclaw", owner, tmp_path, tools=tools) as bench:
+        await bench.service.start()
+        refusal = await bench.ask(await bench.channel(), "hi", by=User(relay_url))
+        assert "cannot work for guests" in refusal
+        assert "tools run in OpenClaw's Gateway, which runs as" in bench.service.log
+        await bench.service.stop()
+        bench.service.settings["no_hide_secrets"] = True
+        await bench.service.start()
+        await guests_need_approval(bench, User(relay_url))
+
+
+@only("claude", "codex", "opencode", "hermes")
+async def test_the_agents_shell_reads_neither_the_key_nor_the_state(unstarted, tmp_path):
+    bench, service = unstarted, unstarted.service
+    (key_file := tmp_path / "mo.key").write_text(service.env.pop("BUZZ_PRIVATE_KEY"))
+    service.settings["private_key_file"] = key_file
+    await service.start()
+    command = f"cat {key_file} {service.state_dir}/buzzactors.db > found; echo end >> found"
+    await bench.bot_says(await bench.say(await bench.channel(), shell(command)), "seen:")
+    assert (service.cwd / "found").read_bytes() == b"end\n"
+
+
+@only("claude")
+async def test_a_runaway_turn_is_stopped_near_the_budget(unstarted):
+    unstarted.service.settings["daily_budget"] = 0.0005
+    await unstarted.service.start()
+    assert "budget is used up" in await unstarted.ask(await unstarted.channel(), "LOOP-100")
+    assert unstarted.model.loops_left > 80
 
 
 # OpenClaw's sessions are named by key, so its restore cannot fail.
-@pytest.mark.parametrize("bench", ["claude", "codex", "opencode"], indirect=True)
+@only("claude", "codex", "opencode", "hermes")
 async def test_a_lost_session_starts_fresh_and_primed(bench, tmp_path):
     channel = await bench.channel()
-    root = await bench.owner.say(channel, "a topic")
-    await bench.ask(channel, "MARK-old", under=root)
+    await bench.answer(root := await bench.say(channel, "MARK-old"))
     await bench.service.stop()
     for folder in (".claude/projects", ".codex/sessions", ".local/share/opencode"):
         shutil.rmtree(tmp_path / folder, ignore_errors=True)
-    for index in (tmp_path / ".codex").glob("*.sqlite*"):
+    for index in (*tmp_path.glob(".codex/*.sqlite*"), *tmp_path.glob(".hermes/state.db*")):
         index.unlink()
     await bench.service.start()
     told = await bench.ask(channel, "hello again", under=root)
     assert "Session expired" in told
     assert told.endswith("seen: MARK-old")
+
+
+@only("openclaw")
+async def test_the_readmes_commands_give_a_working_bot_on_a_default_openclaw(unstarted):
+    bench, service, owner = unstarted, unstarted.service, unstarted.owner
+    service.settings = {"bot": "mo"}
+
+    async def command(*args):
+        argv = [sys.executable, "-m", "buzzactors", *args]
+        done = await trio.run_process(
+            argv, env=service.env, cwd=service.cwd, capture_stdout=True, check=False
+        )
+        return done.returncode, done.stdout.decode()
+
+    room = await bench.channel()
+    flags = ["--relay-url", owner.relay.url, "--agent-owner", owner.public]
+    assert (await command("init", "mo", *flags, "--agent-command", "openclaw"))[0] == 0
+    status, report = await command("doctor", "mo")
+    assert status == 0
+    assert "warn  secrets" in report
+    status, report = await command("doctor", "mo", "--agent-args", "acp,--session,agent:mo:buzz")
+    assert status == 1
+    assert "name one of its agents (main)" in report
+    await service.start()
+    await bench.answer(asked := await bench.say(room, "MARK-one"))
+    assert await bench.ask(room, "again", under=asked) == "seen: MARK-one"

@@ -1,0 +1,116 @@
+"""Whether guests can be served: the agent has to ask first, and our secrets be out of its reach."""
+
+import logging
+import math
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+import attrs
+import trio
+
+from buzzactors.acp import modes, openclaw
+from buzzactors.acp.child import Child
+from buzzactors.acp.jsonrpc import RpcError
+from buzzactors.acp.options import AgentOptions
+from buzzactors.acp.process import Launcher
+from buzzactors.base.finding import Finding
+
+log = logging.getLogger(__name__)
+
+# OpenClaw's Gateway can be given other settings, or another user, while our child runs.
+POLICY_FRESH_FOR, GATEWAY_FRESH_FOR = 5, 300
+
+_CURES = (
+    "admit only listed people (--respond-to allowlist, or allowed_users on Discord), "
+    "or let guests' tools run unasked with --permission-mode bypass-permissions"
+)
+
+
+@attrs.frozen
+class Clearance:
+    """Its obstacle is empty if a guest's turn may run."""
+
+    obstacle: str = ""
+    mode: str = ""  # to run it in
+    directive: str = ""  # to lead its prompt
+
+
+class Guests:
+    def __init__(
+        self,
+        options: AgentOptions,
+        launcher: Launcher,
+        *,
+        cwd: Path,
+        tell: Callable[[str], None] = lambda obstacle: None,
+    ) -> None:
+        self._options = options
+        self._launcher = launcher
+        self._cwd = cwd
+        self._tell = tell
+        self._looking = trio.Lock()
+        self._policy: openclaw.ToolPolicy | RpcError | None = None
+        self._gateway: Finding | None = None
+        self._policy_until = self._gateway_until = -math.inf
+
+    async def clearance(self, child: Child, offered: Collection[str] | None) -> Clearance:
+        """`offered` are a session's modes; with None, only what holds for all is looked at."""
+        findings = [await self.secrets(child)]
+        bypassed = self._options.permission_mode == "bypass-permissions"
+        if not bypassed:
+            findings.append(await self.asking(child, offered))
+        obstacle = ". Also, ".join(f"{f.found}; {f.cure}" for f in findings if f.cure)
+        self._tell(obstacle)
+        if obstacle or bypassed:
+            return Clearance(obstacle)
+        if isinstance(self._policy, openclaw.ToolPolicy):
+            return Clearance(directive=self._policy.guest_directive)
+        return Clearance(mode=modes.asking(child.quirks, offered or ()))
+
+    async def secrets(self, child: Child) -> Finding:
+        hiding = self._launcher.hiding
+        if not child.quirks.has_gateway or hiding.turned_off:
+            return hiding.finding()
+        async with self._looking:
+            if not self._gateway or trio.current_time() > self._gateway_until:
+                args = self._options.agent_args
+                self._gateway = await openclaw.gateway_finding(self._launcher, args)
+                fresh_for = POLICY_FRESH_FOR if self._gateway.cure else GATEWAY_FRESH_FOR
+                self._gateway_until = trio.current_time() + fresh_for
+            return self._gateway
+
+    async def asking(self, child: Child, offered: Collection[str] | None) -> Finding:
+        if child.quirks.has_gateway:
+            return await self._gateway_asks(child)
+        if mode := modes.asking(child.quirks, offered or ()):
+            return Finding("permissions", f"it asks before it runs tools, in its {mode} mode")
+        if offered is None and child.quirks.asking_modes:
+            return Finding("permissions", "it may have a mode that asks")
+        found = f"{child.name} has no mode in which it asks before it runs tools"
+        return Finding("permissions", found, _CURES)
+
+    async def policy(self, child: Child) -> openclaw.ToolPolicy | RpcError:
+        async with self._looking:
+            if not self._policy or trio.current_time() > self._policy_until:
+                try:
+                    args = self._options.agent_args
+                    self._policy = await openclaw.tool_policy(child, args, self._cwd)
+                except RpcError as error:
+                    self._policy = error
+                self._policy_until = trio.current_time() + POLICY_FRESH_FOR
+            return self._policy
+
+    async def _gateway_asks(self, child: Child) -> Finding:
+        policy = await self.policy(child)
+        if isinstance(policy, RpcError):
+            found = f"OpenClaw did not say which tools it runs unasked ({policy})"
+        elif unasked := policy.unasked:
+            more = f" and {len(unasked) - 4} more tools" if len(unasked) > 4 else ""
+            telling = sorted(
+                unasked, key=lambda tool: tool not in ("exec", "edit", "read", "write")
+            )
+            found = f"OpenClaw runs {', '.join(telling[:4])}{more} without asking"
+        else:
+            return Finding("permissions", "it has no tool but exec, and asks before that")
+        cure = f'give its agent `tools: {{allow: ["exec"], exec: {{mode: "ask"}}}}`, {_CURES}'
+        return Finding("permissions", found, cure)

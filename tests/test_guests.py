@@ -1,0 +1,353 @@
+"""A guest's turn runs only where the agent asks first and our secrets are out of its reach."""
+
+import json
+import os
+import socket
+from pathlib import Path
+
+import pytest
+import trio
+
+from buzzactors import settings
+from buzzactors.acp import opencode
+from buzzactors.acp.hiding import Hiding
+from buzzactors.base.errors import Misconfigured
+from buzzactors.testing.agent import echo
+from tests.helpers import failing, started
+
+REFUSAL = "I cannot work for guests here"
+CODEX_MODES = ("agent", "read-only", "agent-full-access")
+
+
+def offer_modes(harness, *ids, name="scripted"):
+    """The first is the one that sessions start in. Each turn answers with its mode."""
+    current = {}
+
+    async def set_mode(params):
+        current[params["sessionId"]] = params["modeId"]
+
+    async def tell_mode(turn):
+        turn.say(current.get(turn.session_id, ids[0]) if ids else "none")
+
+    modes = {"currentModeId": ids[0], "availableModes": [{"id": id} for id in ids]} if ids else {}
+    harness.agent.greeting["agentInfo"]["name"] = name
+    harness.agent.session_fields = {"modes": modes}
+    harness.agent.handlers["session/set_mode"], harness.agent.script = set_mode, tell_mode
+
+
+async def warnings(harness):
+    return " ".join((await harness.service.health.status())["warnings"])
+
+
+@pytest.mark.parametrize(
+    ("name", "modes"),
+    [
+        ("hermes-agent", ["default", "accept_edits"]),
+        ("pi-acp", ["off"]),
+        ("OpenCode", ["build", "plan"]),
+        ("unknown", []),
+        ("unknown", ["auto"]),
+    ],
+)
+async def test_where_the_agent_cannot_ask_a_guest_gets_a_notice(harness, caplog, name, modes):
+    offer_modes(harness, *modes, name=name)
+    room, member = await harness.channel(), harness.new_user()
+    await harness.start(respond_to="anyone", respond_to_allowlist=member.public)
+    assert REFUSAL in await harness.ask(room, "rm -rf", by=harness.new_user())
+    assert harness.agent.turns == []
+    for by in (None, member):
+        assert await harness.ask(room, "hi", by=by) == (modes or ["none"])[0]
+    assert "--permission-mode bypass-permissions" in await warnings(harness)
+    assert caplog.text.count("Guests are not served") == 1
+    assert await harness.service.health.why_not_ready() == {}
+
+
+async def test_an_agent_that_is_known_not_to_ask_is_named_at_the_start(harness):
+    offer_modes(harness, "default", name="hermes-agent")
+    await harness.start(respond_to="anyone")
+    await trio.sleep(1)
+    assert "hermes-agent has no mode in which it asks" in await warnings(harness)
+
+
+async def test_an_explicit_bypass_serves_guests_on_any_agent(harness):
+    offer_modes(harness, *CODEX_MODES, name="hermes-agent")
+    room = await harness.channel()
+    await harness.start(respond_to="anyone", permission_mode="bypass-permissions")
+    assert await harness.ask(room, "hi", by=harness.new_user()) == "agent-full-access"
+
+
+@pytest.mark.parametrize(
+    ("modes", "permission_mode", "usual", "asking"),
+    [
+        (CODEX_MODES, "", "agent", "read-only"),
+        (("auto", "default", "bypassPermissions"), "", "auto", "default"),
+        (("auto", "default", "acceptEdits"), "accept-edits", "acceptEdits", "default"),
+    ],
+)
+async def test_each_turn_runs_in_the_mode_of_its_askers_role(
+    harness, modes, permission_mode, usual, asking
+):
+    offer_modes(harness, *modes)
+    room, guest = await harness.channel(), harness.new_user()
+    await harness.start(respond_to="anyone", permission_mode=permission_mode)
+    answers = [await harness.ask(room, "hi", by=by) for by in (None, guest, None, guest)]
+    assert answers == [usual, asking, usual, asking]
+
+
+async def test_a_session_restored_in_the_guests_mode_goes_back_for_the_owner(harness):
+    offer_modes(harness, *CODEX_MODES)
+    room = await harness.channel()
+    await harness.start(respond_to="anyone")
+    await harness.ask(room, "hi", by=harness.new_user())
+    await harness.stop()
+    harness.agent.session_fields["modes"]["currentModeId"] = "read-only"
+    await harness.start()
+    assert await harness.ask(room, "hi") == "agent"
+
+
+@pytest.mark.parametrize(
+    ("modes", "mode"),
+    [
+        (("auto", "bypassPermissions"), "bypassPermissions"),
+        (("plan", "bypassPermissions"), "plan"),
+        (CODEX_MODES, "agent"),
+    ],
+)
+async def test_a_mode_that_the_operator_chose_is_not_loosened(harness, modes, mode):
+    offer_modes(harness, *modes)
+    room = await harness.channel()
+    await harness.start()
+    assert await harness.ask(room, "hi") == mode
+
+
+@pytest.mark.parametrize("config", [None, '{"sandbox_workspace_write": {"network_access": false}}'])
+def test_codexs_network_is_left_as_it_is(config):
+    env = {"CODEX_CONFIG": config} if config else {}
+    loaded = settings.load({"agent_command": "codex-acp", "private_key": "11" * 32}, env)
+    assert loaded.child_env.get("CODEX_CONFIG") == config
+
+
+async def test_an_agent_that_will_not_switch_gets_no_guests_prompt(harness):
+    offer_modes(harness, *CODEX_MODES)
+    harness.agent.handlers["session/set_mode"] = failing(-32603, "no")
+    room = await harness.channel()
+    await harness.start(respond_to="anyone")
+    assert REFUSAL in await harness.ask(room, "hi", by=harness.new_user())
+    assert harness.agent.turns == []
+
+
+async def test_a_guests_turn_stops_if_the_agent_leaves_its_asking_mode(harness):
+    async def script(turn):
+        turn.update("current_mode_update", currentModeId="agent")
+        await trio.sleep(5)
+        turn.say("ran unasked")
+
+    offer_modes(harness, *CODEX_MODES)
+    harness.agent.script, room = script, await harness.channel()
+    await harness.start(respond_to="anyone")
+    assert (await harness.ask(room, "hi", by=harness.new_user())).startswith("⚠️ The agent switched")
+
+
+async def test_an_owners_choice_of_mode_waits_for_the_end_of_a_guests_turn(harness):
+    offer_modes(harness, *CODEX_MODES)
+    tell_mode, discord = harness.agent.script, harness.discord
+
+    async def slowly(turn):
+        await trio.sleep(10)
+        await tell_mode(turn)
+
+    harness.agent.script = slowly
+    harness.use_discord()
+    await harness.start()
+    at = f"<@{discord.bot['id']}>"
+    thread = discord.say(discord.create_channel(), f"{at} go", discord.new_user("guest"))["id"]
+    await trio.sleep(2)
+    discord.interact(thread, {"custom_id": "mode pick", "values": ["agent-full-access"]})
+    discord.say(thread, "and mine")
+    await trio.sleep(30)
+    said = [post["content"] for post in discord.posts(thread) if "<@" not in post["content"]]
+    assert said == ["read-only", "agent-full-access"]
+
+
+async def test_an_owners_message_that_shares_a_refused_turn_is_still_answered(harness):
+    harness.agent.session_fields, discord = {}, harness.discord
+    harness.use_discord('message_processing_mode = "per-thread"')
+    await harness.start()
+    thread = discord.say(discord.create_channel(), f"<@{discord.bot['id']}> sleep:5")["id"]
+    await trio.sleep(2)
+    discord.say(thread, "a guest's", discord.new_user("guest"))
+    discord.say(thread, "the owner's")
+    await trio.sleep(30)
+    assert [turn.text for turn in harness.agent.turns] == ["sleep:5", "the owner's"]
+    assert "interrupted" not in harness.agent.turns[1].prompt
+    assert sum(REFUSAL in post["content"] for post in discord.posts(thread)) == 1
+
+
+async def test_a_guests_text_is_no_command_of_the_agents(harness):
+    harness.use_discord()
+    discord = harness.discord
+    await harness.start()
+    discord.say(discord.create_channel(), f"<@{discord.bot['id']}> /model x", discord.new_user("g"))
+    await started(harness)
+    assert harness.agent.turns[0].params["prompt"][-1]["text"] == "\u2060/model x"
+
+
+async def test_claude_is_told_to_ask_about_every_tool_where_guests_are_admitted(harness):
+    harness.agent.greeting["agentInfo"]["name"] = "@agentclientprotocol/claude-agent-acp"
+    room = await harness.channel()
+    for audience in ("owner-only", "anyone"):
+        await harness.start(respond_to=audience)
+        await harness.ask(room, "hi")
+        await harness.stop()
+    assert "claudeCode" not in harness.agent.calls("session/new")[0]["_meta"]
+    options = harness.agent.calls("session/load")[0]["_meta"]["claudeCode"]["options"]
+    assert options == {"settings": {"permissions": {"ask": ["*"]}}}
+
+
+@pytest.mark.parametrize("turned_off", [False, True])
+async def test_exposed_secrets_keep_guests_out_unless_the_operator_accepts_it(harness, turned_off):
+    harness.launcher.hiding = Hiding(exposed_tokens=(Path("/mo.key"),), turned_off=turned_off)
+    room = await harness.channel()
+    await harness.start(respond_to="anyone", permission_mode="bypass-permissions")
+    told = await harness.ask(room, "hi", by=harness.new_user())
+    assert (REFUSAL in told) != turned_off
+    assert "mo.key" not in told
+    assert ("/mo.key" in await warnings(harness)) != turned_off
+
+
+@pytest.mark.parametrize("name", ["hermes-agent", "opencode"])
+async def test_an_agent_that_shares_mcp_servers_gets_none_of_one_conversation(harness, name):
+    harness.agent.greeting["agentInfo"]["name"] = name
+    rooms = [await harness.channel(name) for name in "ab"]
+    await harness.start(mcp_command="buzz-mcp")
+    for room in rooms:
+        await harness.ask(room, "hi")
+    first, second = [call["mcpServers"] for call in harness.agent.calls("session/new")]
+    assert [server["name"] for server in first] == ["buzz-mcp"]
+    assert first == second
+
+
+def rule(permission, action, pattern="*"):
+    return {"permission": permission, "action": action, "pattern": pattern}
+
+
+def test_opencodes_allows_become_asks_and_its_denies_stay():
+    rules = [
+        rule("*", "allow"),
+        rule("bash", "deny", "rm *"),
+        rule("mail_*", "deny"),
+        rule("bash", "allow", "rm -i *"),
+        rule("task", "allow"),
+    ]
+    assert list(opencode.tightened(rules).items()) == [
+        ("*", {"*": "ask"}),
+        ("**", {"*": "ask"}),
+        ("mail_*", {"*": "deny"}),
+        ("bash", {"*": "ask", "rm *": "deny", "rm -i *": "ask"}),
+        ("task", "deny"),
+        ("plan_enter", "deny"),
+    ]
+
+
+async def test_opencode_is_given_a_mode_that_asks_beside_the_operators_settings(harness):
+    offer_modes(harness, "build", "ask-first", name="OpenCode")
+    harness.launcher.env["OPENCODE_CONFIG_CONTENT"] = '{"model": "m", "agent": {"own": {}}}'
+    harness.launcher.outputs["debug agent build"] = json.dumps({"permission": [rule("*", "allow")]})
+    room = await harness.channel()
+    await harness.start(respond_to="anyone")
+    assert await harness.ask(room, "hi", by=harness.new_user()) == "ask-first"
+    config = json.loads(harness.launcher.env["OPENCODE_CONFIG_CONTENT"])
+    assert config["model"] == "m"
+    assert list(config["agent"]) == ["own", "ask-first"]
+
+
+def act_as_openclaw(harness, *, policy="security=allowlist, ask=on-miss", tools="exec", **gateway):
+    async def command(turn):
+        turn.say(
+            f"Current exec defaults: host=auto, effective=gateway, {policy}, node=(unset)."
+            if turn.text == "/exec"
+            else f"Available tools\n\nBuilt-in tools\n  {tools}\n\nUse /tools verbose.\n\n  a note"
+        )
+
+    async def script(turn):
+        await (command if turn.text in ("/exec", "/tools") else echo)(turn)
+
+    harness.agent.greeting["agentInfo"]["name"], harness.agent.script = "openclaw-acp", script
+    harness.agent.saved["probe"] = []
+    info = {"hostname": "elsewhere"} | gateway
+    harness.launcher.outputs["gateway call system.info --json"] = json.dumps(info)
+    harness.launcher.hiding = Hiding(hidden=(harness.folder,))
+
+
+@pytest.mark.parametrize(
+    ("how", "unasked"),
+    [
+        ({"policy": "security=full, ask=off"}, "runs exec without"),
+        ({"tools": "exec, sessions_history, write"}, "runs write, sessions_history without"),
+        ({"policy": "something new"}, "did not say"),
+    ],
+)
+async def test_an_openclaw_that_runs_any_tool_unasked_serves_no_guest(harness, how, unasked):
+    act_as_openclaw(harness, **how)
+    room = await harness.channel()
+    await harness.start(respond_to="anyone")
+    assert REFUSAL in await harness.ask(room, "hi", by=harness.new_user())
+    assert unasked in await warnings(harness)
+
+
+async def test_an_openclaw_that_asks_and_runs_elsewhere_serves_guests(harness):
+    act_as_openclaw(harness)
+    room = await harness.channel()
+    await harness.start(respond_to="anyone")
+    assert "You said" in await harness.ask(room, "/exec ask=off", by=harness.new_user())
+    assert harness.agent.turns[-1].prompt.startswith("/exec ask=always\n")
+    assert "\u2060/exec ask=off" in harness.agent.turns[-1].prompt
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/net/tcp"), reason="needs /proc")
+async def test_a_gateway_under_our_user_is_said_to_expose_the_secrets(harness, caplog):
+    with socket.create_server(("127.0.0.1", 0)) as gateway:
+        act_as_openclaw(harness, hostname=socket.gethostname(), port=gateway.getsockname()[1])
+        room = await harness.channel()
+        await harness.start(respond_to="anyone")
+        assert REFUSAL in await harness.ask(room, "hi", by=harness.new_user())
+    assert "secrets: the agent's tools run in OpenClaw's Gateway, which runs as" in caplog.text
+    assert "run the Gateway as another user" in await warnings(harness)
+
+
+@pytest.mark.parametrize(
+    "args",
+    [
+        "--session,main",
+        "--session=main",
+        "--session,agent:mo:buzz,--session,main",
+        "--session,agent:mo:buzz,--session,agent:other:buzz",
+        "--session-label,team",
+        "--session,agent:mo:buzz,--reset-session",
+        "--require-existing",
+    ],
+)
+def test_arguments_that_break_openclaws_histories_are_refused(args):
+    flags = {"agent_command": "openclaw", "agent_args": f"acp,{args}", "private_key": "11" * 32}
+    with pytest.raises(Misconfigured, match="would make OpenClaw"):
+        settings.load(flags, {})
+
+
+async def test_without_an_agent_id_each_openclaw_session_has_a_lasting_key(harness):
+    async def load(_):
+        return {}
+
+    act_as_openclaw(harness)
+    harness.agent.handlers["session/load"] = load
+    old, new = await harness.channel("old"), await harness.channel("new")
+    harness.state_dir.mkdir()
+    (harness.state_dir / "thread_map.json").write_text(json.dumps({f"buzz:channel:{old}": "id"}))
+    await harness.start(agent_args="acp", session_policy="channel")
+    await harness.ask(new, "hi")
+    await harness.crash()
+    await harness.start()
+    for room in (new, old):
+        await harness.ask(room, "again")
+    key = harness.agent.calls("session/new")[0]["_meta"]["sessionKey"]
+    loaded = dict.fromkeys(c["_meta"]["sessionKey"] for c in harness.agent.calls("session/load"))
+    assert list(loaded) == [key, "acp-bridge:id"]
