@@ -251,6 +251,7 @@ def test_opencodes_allows_become_asks_and_its_denies_stay():
 
 async def test_opencode_is_given_a_mode_that_asks_beside_the_operators_settings(harness):
     offer_modes(harness, "build", "ask-first", name="OpenCode")
+    harness.launcher.argv = ["npx", "opencode-ai@1", "acp"]
     harness.launcher.env["OPENCODE_CONFIG_CONTENT"] = '{"model": "m", "agent": {"own": {}}}'
     harness.launcher.outputs["debug agent build"] = json.dumps({"permission": [rule("*", "allow")]})
     room = await harness.channel()

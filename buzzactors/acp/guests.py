@@ -13,6 +13,7 @@ from buzzactors.acp.child import Child
 from buzzactors.acp.jsonrpc import RpcError
 from buzzactors.acp.options import AgentOptions
 from buzzactors.acp.process import Launcher
+from buzzactors.acp.quirks import OPENCODE_ASKING_MODE
 from buzzactors.base.finding import Finding
 
 log = logging.getLogger(__name__)
@@ -87,6 +88,9 @@ class Guests:
         if offered is None and child.quirks.asking_modes:
             return Finding("permissions", "it may have a mode that asks")
         found = f"{child.name} has no mode in which it asks before it runs tools"
+        if OPENCODE_ASKING_MODE in child.quirks.asking_modes:
+            cure = "start it by its own name and see the log, so that it is given one"
+            return Finding("permissions", found, f"{cure}, {_CURES}")
         return Finding("permissions", found, _CURES)
 
     async def policy(self, child: Child) -> openclaw.ToolPolicy | RpcError:

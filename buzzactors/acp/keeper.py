@@ -13,7 +13,6 @@ from buzzactors.acp.jsonrpc import RpcError
 from buzzactors.acp.messages import Ending, Trace
 from buzzactors.acp.options import AgentOptions
 from buzzactors.acp.process import Launcher
-from buzzactors.acp.quirks import OPENCODE_ASKING_MODE
 from buzzactors.actors import Letter
 from buzzactors.base.clock import backoff
 
@@ -41,19 +40,12 @@ async def start_child(
 ) -> Child:
     """`asking_in` names the working directories, if the agent has to be able to ask first."""
     start = partial(_start, tasks, launcher, number=number, trace=trace)
-    child = await start(env={})
-    # Only its greeting surely tells which agent it is, and it reads its configuration once.
-    if not asking_in or OPENCODE_ASKING_MODE not in child.quirks.asking_modes:
-        return child
-    if not (env := await opencode.asking_environment(launcher, asking_in)):
-        log.warning("cannot add a mode that asks: `opencode debug agent build` gave no rules")
-        return child
-    await child.stop(within=1)
-    try:
-        return await start(env=env)
-    except CannotStart as error:  # Owners and members can do without that mode.
-        log.warning("cannot add a mode that asks: %s", error)
-        return await start(env={})
+    if asking_in and opencode.is_named_in(launcher.argv):
+        try:
+            return await start(env=await opencode.asking_environment(launcher, asking_in))
+        except (CannotStart, opencode.UnknownRules) as error:
+            log.warning("starting OpenCode without a mode that asks: %s", error)
+    return await start(env={})
 
 
 async def _start(

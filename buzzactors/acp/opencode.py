@@ -1,12 +1,13 @@
 """OpenCode runs tools unasked in all of its modes, so its configuration is given one that asks."""
 
 import json
+import tempfile
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from buzzactors.acp.process import Launcher
-from buzzactors.acp.quirks import OPENCODE_ASKING_MODE
+from buzzactors.acp.quirks import OPENCODE_ASKING_MODE, identity
 from buzzactors.base.text import Json, dig, from_json, objects
 
 _VARIABLE = "OPENCODE_CONFIG_CONTENT"
@@ -17,14 +18,22 @@ _HARMLESS = ("todowrite", "external_directory")
 _LEAD_TO_OTHER_RULES = ("task", "plan_enter")
 
 
+class UnknownRules(Exception):
+    """Without them, `ask` might take the place of an operator's `deny`."""
+
+
+def is_named_in(argv: Sequence[str]) -> bool:
+    """It reads its configuration as it starts, so its greeting would tell us too late."""
+    return any(identity(word).startswith("opencode") for word in argv)
+
+
 async def asking_environment(launcher: Launcher, folders: Sequence[Path]) -> dict[str, str]:
-    """Empty if its rules cannot be read, since `ask` must never take the place of a `deny`."""
     config = from_json(launcher.env.get(_VARIABLE) or "{}")
+    if not isinstance(config, dict):
+        raise UnknownRules(f"{_VARIABLE} is not a JSON object")
     rules: list[Json] = []
     for folder in folders:
-        agent = from_json(await launcher.output(["debug", "agent", "build"], cwd=folder))
-        if not (found := objects(dig(agent, "permission"))) or not isinstance(config, dict):
-            return {}
+        found = await _rules_in(folder, launcher)
         # The mode is one for all folders, so what any of them denies is denied in all.
         rules += [r for r in found if not rules or (r.get("action") == "deny" and r not in rules)]
     mode = {
@@ -35,6 +44,19 @@ async def asking_environment(launcher: Launcher, folders: Sequence[Path]) -> dic
     config["agent"] = (config.get("agent") or {}) | {OPENCODE_ASKING_MODE: mode}
     config["plugin"] = [*(config.get("plugin") or []), _PLUGIN.as_uri()]
     return {_VARIABLE: json.dumps(config)}
+
+
+async def _rules_in(folder: Path, launcher: Launcher) -> list[Json]:
+    # The command can leave a lock in its state, for which our child would wait a minute.
+    with tempfile.TemporaryDirectory() as state:
+        printed = await launcher.output(
+            ["debug", "agent", "build"], cwd=folder, more_env={"XDG_STATE_HOME": state}
+        )
+    rules = objects(dig(from_json(printed), "permission"))
+    fields = [rule.get(name) for rule in rules for name in ("permission", "pattern", "action")]
+    if not rules or not all(isinstance(field, str) for field in fields):
+        raise UnknownRules(f"`opencode debug agent build` gave no rules in {folder}")
+    return rules
 
 
 def tightened(rules: Sequence[Mapping[str, str]]) -> Json:

@@ -45,9 +45,13 @@ class Launcher(Protocol):
     @property
     def hiding(self) -> Hiding: ...
     @property
+    def argv(self) -> Sequence[str]: ...
+    @property
     def env(self) -> Mapping[str, str]: ...
     async def launch(self, child: int, more_env: Mapping[str, str]) -> Process: ...
-    async def output(self, args: Sequence[str], *, cwd: Path | None = None) -> bytes:
+    async def output(
+        self, args: Sequence[str], *, cwd: Path | None = None, more_env: Mapping[str, str] = {}
+    ) -> bytes:
         """Of the agent's program, with these arguments in place of `acp`. Empty if it fails."""
 
     def kill_leftovers(self) -> None: ...
@@ -82,7 +86,9 @@ class SystemLauncher:
                 raise
         return process
 
-    async def output(self, args: Sequence[str], *, cwd: Path | None = None) -> bytes:
+    async def output(
+        self, args: Sequence[str], *, cwd: Path | None = None, more_env: Mapping[str, str] = {}
+    ) -> bytes:
         program = self.argv[: self.argv.index("acp")] if "acp" in self.argv else self.argv[:1]
         # A file, since OpenCode exits before a pipe has taken all that it printed.
         with (
@@ -95,7 +101,7 @@ class SystemLauncher:
                 stdin=subprocess.DEVNULL,
                 stdout=printed,
                 stderr=subprocess.DEVNULL,
-                env=self.env,
+                env={**self.env, **more_env},
                 cwd=cwd or self.cwd,
             )
             printed.seek(0)

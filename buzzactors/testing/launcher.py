@@ -52,6 +52,7 @@ class MemoryLauncher:
     def __init__(self, agent: ScriptedAgent, tasks: trio.Nursery) -> None:
         self.processes: list[MemoryProcess] = []  # all that ever started
         self.hiding = Hiding()
+        self.argv = ["scripted"]
         self.env: dict[str, str] = {}  # it gains what the bridge sets for a child
         self.outputs: dict[str, bytes] = {}  # of the agent's other commands, by their arguments
         self._agent = agent
@@ -68,7 +69,9 @@ class MemoryLauncher:
         self._tasks.start_soon(process.live)
         return process
 
-    async def output(self, args: Sequence[str], *, cwd: Path | None = None) -> bytes:
+    async def output(
+        self, args: Sequence[str], *, cwd: Path | None = None, more_env: Mapping[str, str] = {}
+    ) -> bytes:
         await trio.lowlevel.checkpoint()
         return self.outputs.get(" ".join(args), b"")
 
