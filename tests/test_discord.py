@@ -440,3 +440,15 @@ TABLE = "a | 名前\n--|:-:\n**x** | a \\| b\ny |\n\n```\n| in | code |\n|--|--|
 )
 def test_tables(style, shown):
     assert rendering.with_tables(TABLE, style) == shown + TABLE[TABLE.index("\n\n") :]
+
+
+async def test_a_proxy_that_answers_502_at_the_first_start_is_waited_out(harness, discord):
+    harness.network.intercept = lambda _, path, body: (
+        Response(502, b"<html>Bad Gateway</html>") if path.startswith("/api/") else None
+    )
+    await harness.start()
+    await trio.sleep(100)
+    harness.network.intercept = lambda *_: None
+    thread = discord.say(discord.general, f"{discord.at} hi")["id"]
+    await trio.sleep(60)
+    assert said(discord, thread) == ["You said: hi"]

@@ -23,7 +23,7 @@ from buzzactors.discord.gateway import Gateway
 from buzzactors.discord.interactions import Interactions
 from buzzactors.discord.model import Channel, Posting
 from buzzactors.discord.options import DiscordOptions
-from buzzactors.discord.rest import Rest
+from buzzactors.discord.rest import Outage, Rest
 from buzzactors.store import admission, chats, thread_map
 from buzzactors.store.actor import Store
 from buzzactors.store.records import Arrival, Deleted, Edited, Ignored
@@ -108,7 +108,7 @@ class _Actor:
 
     async def _log_in(self, *, first_time: bool) -> str:
         try:
-            if not first_time:
+            if not first_time or await self._is_in_outage():
                 await self._rest.patiently("GET", "/users/@me")
             me = await self._rest.me()
         except (Unavailable, Rejected) as error:
@@ -118,6 +118,13 @@ class _Actor:
             ) from None
         await self._store.write(chats.claim, "discord", me, self._store.directory)
         return me
+
+    async def _is_in_outage(self) -> bool:
+        try:
+            await self._rest.me()
+        except Outage:
+            return True
+        return False
 
     async def _be_ready_soon(self) -> None:
         await trio.sleep(READY_ANYWAY_AFTER)

@@ -26,6 +26,10 @@ UNKNOWN_MESSAGE, ARCHIVED, THREAD_EXISTS = 10008, 50083, 160004
 BAD_TOKEN = "Discord refused the bot's token; put a current one in discord.bot_token"
 
 
+class Outage(Unavailable):
+    """The address is right, but the server behind it is in trouble."""
+
+
 @attrs.define
 class _Bucket:
     remaining: float
@@ -125,6 +129,8 @@ class Rest:
         self._buckets.put((self._bucket_of.get(template, template), major), bucket, seconds)
 
     def _meaning(self, template: str, major: str, response: Response) -> Any:
+        if response.status >= 500:
+            raise Outage(f"HTTP {response.status}")
         try:
             answer = json.loads(response.body or b"null")
         except (ValueError, RecursionError):
