@@ -44,9 +44,13 @@ def test_imports_point_only_to_earlier_layers():
     "module",
     [
         "conversation/lifecycle",
+        "conversation/roles",
         "conversation/seats",
         "conversation/verdicts",
         "acp/jsonrpc",
+        "acp/meter",
+        "acp/modes",
+        "acp/tool_call",
         "acp/transcript",
     ],
 )

@@ -1,6 +1,7 @@
 """OpenCode runs tools unasked in all of its modes, so its configuration is given one that asks."""
 
 import json
+import logging
 import tempfile
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
@@ -9,6 +10,8 @@ from pathlib import Path
 from buzzactors.acp.process import Launcher
 from buzzactors.acp.quirks import OPENCODE_ASKING_MODE, identity
 from buzzactors.base.text import Json, dig, from_json, objects
+
+log = logging.getLogger(__name__)
 
 _VARIABLE = "OPENCODE_CONFIG_CONTENT"
 _PLUGIN = Path(__file__).with_name("opencode_plugin.js")
@@ -31,6 +34,8 @@ async def asking_environment(launcher: Launcher, folders: Sequence[Path]) -> dic
     config = from_json(launcher.env.get(_VARIABLE) or "{}")
     if not isinstance(config, dict):
         raise UnknownRules(f"{_VARIABLE} is not a JSON object")
+    if launcher.env.get("OPENCODE_PURE"):
+        log.warning("OPENCODE_PURE keeps our plugin out, so some guests' commands can run unasked")
     rules: list[Json] = []
     for folder in folders:
         found = await _rules_in(folder, launcher)
