@@ -178,12 +178,8 @@ def _kill_marked(marks: range) -> None:
         signalled.update(found)
         for pid in found:
             with suppress(OSError):
-                handle = os.pidfd_open(pid)
-                try:
-                    if _mark(pid) in marks:  # again, now that the handle pins the process
-                        signal.pidfd_send_signal(handle, signal.SIGKILL)
-                finally:
-                    os.close(handle)
+                if _mark(pid) in marks:  # It is read again, since the number may have been reused.
+                    os.kill(pid, signal.SIGKILL)
 
 
 def _pids() -> Iterator[int]:
