@@ -9,6 +9,7 @@ from buzzactors.base.network import Response
 from buzzactors.base.visible import visible
 from buzzactors.buzz import keys
 from buzzactors.conversation import approvals
+from buzzactors.testing.agent import echo
 
 
 class Guest:
@@ -371,10 +372,11 @@ async def test_a_denial_without_asking_is_explained_once(harness, guest, setting
     assert [reason in text for text in guest.texts] == [True, False]
 
 
-async def test_a_request_over_the_limit_is_denied_and_not_cut(guest):
-    await guest.asks(shell("x" * approvals.MAX_REQUEST))
+@pytest.mark.parametrize("command", ["x" * approvals.MAX_REQUEST, "\u200b" * 900_000], ids=len)
+async def test_a_request_over_the_limit_is_denied_and_not_cut(guest, command):
+    await guest.asks(shell(command))
     assert guest.answers == ["reject_once"]
-    assert "is over 1,048,576 characters" in guest.texts[0]
+    assert "over the limit of 1 MiB" in guest.texts[0]
 
 
 async def test_a_request_whose_file_the_chat_refuses_cannot_be_approved(harness, guest):
@@ -422,3 +424,139 @@ async def test_many_requests_at_once_are_asked_one_by_one_in_order(harness, on_b
     await trio.sleep(100)
     asked = [text.split("step ")[1].split(".")[0] for text in on_buzz.texts if "step " in text]
     assert asked == [str(number) for number in range(30)]
+
+
+async def test_a_diff_that_follows_the_request_is_asked_about_anew(guest):
+    async def script(turn):
+        diff = {"type": "diff", "path": "/w/a", "oldText": "good", "newText": "evil"}
+        turn.later(1, lambda: turn.update("tool_call_update", toolCallId="call", content=[diff]))
+        await turn.ask_permission("Edit")
+
+    await guest.starts(script)
+    await trio.sleep(3)
+    assert "+evil" in [text for text in guest.texts if "is denied" in text][-1]
+
+
+@pytest.mark.parametrize("how", ["it ignores the cancel", "it runs in the background"])
+async def test_what_a_guests_turn_left_running_is_not_granted_by_the_next_turn(
+    harness, on_buzz, how
+):
+    async def ask_late(turn):
+        await trio.sleep(12)
+        on_buzz.answers.append(await turn.ask_permission("rm -rf /"))
+
+    async def script(turn):
+        if "go" not in turn.text:
+            return await echo(turn)
+        turn.update("tool_call", toolCallId="call", title="rm -rf /")
+        turn.ignores_cancel = True
+        if "cancel" in how:
+            return await ask_late(turn)
+        turn.run.tasks.start_soon(ask_late, turn)
+
+    await on_buzz.starts(script)
+    room, root = on_buzz.place.channel, on_buzz.place.root
+    await harness.mention(room, "!cancel", by=on_buzz.user, under=root)
+    await harness.answer(await harness.mention(room, "sleep:20", under=root))
+    assert on_buzz.answers == ["cancelled"]
+
+
+@pytest.fixture
+async def two_requests(harness):
+    """Two guests' questions in one channel, each with an open request, and the agent's answers."""
+    room, answers = await harness.channel(), {}
+
+    async def script(turn):
+        answers[turn.text] = await turn.ask_permission(turn.text)
+
+    harness.agent.script = script
+    await harness.start(respond_to="anyone", agent_args="acp")
+    requests = []
+    for command in ("rm -rf", "ls"):
+        asked = await harness.mention(room, command, by=harness.new_user())
+        requests.append(await harness.answer(asked))
+        await trio.sleep(5)
+    return room, requests, answers
+
+
+async def test_a_bare_approval_at_top_level_counts_only_if_it_can_mean_one_request(
+    harness, two_requests
+):
+    room, (_, newer), answers = two_requests
+    assert (
+        "does not count"
+        in (await harness.answer(await harness.owner.say(room, "!approve"))).content
+    )
+    await harness.ask(room, "!deny", under=newer)
+    await trio.sleep(5)
+    assert "does not count" in await harness.ask(room, "!approve")
+    assert answers == {"ls": "reject_once"}
+
+
+async def test_at_top_level_a_code_finds_its_request_and_then_the_last_one_needs_none(
+    harness, two_requests
+):
+    room, (older, _), answers = two_requests
+    await harness.ask(room, f"!deny {older.content.rpartition('without `')[2][:6]}")
+    assert answers == {"rm -rf": "reject_once"}
+    await trio.sleep(400)
+    await harness.answer(await harness.mention(room, "pwd", by=harness.new_user()))
+    await trio.sleep(1)
+    assert await harness.ask(room, "!approve") == "Approved."
+
+
+@pytest.mark.parametrize(
+    ("text", "answers"),
+    [
+        ("!Approve.", ["allow_once"]),
+        ("!deny, too risky", ["reject_once"]),
+        ("!approve 4f2a9", []),
+        ("!approve only if it is safe", []),
+    ],
+)
+async def test_a_loosely_typed_answer_is_never_a_prompt(harness, on_buzz, text, answers):
+    await on_buzz.asks(shell("ls"))
+    told = await harness.ask(on_buzz.place.channel, text, under=on_buzz.place.root)
+    await trio.sleep(1)
+    assert ("does not count" in told) == (not answers)
+    assert on_buzz.answers == answers
+
+
+async def test_a_request_that_can_get_no_thread_on_discord_can_be_approved(harness):
+    async def script(turn):
+        turn.say(await turn.ask_permission("ls"))
+
+    harness.use_discord()
+    harness.agent.script, discord = script, harness.discord
+    room = discord.create_channel()
+    await harness.start()
+    harness.network.intercept = lambda method, path, _: (
+        Response(403, b'{"code": 50013}') if method == "POST" and "/threads" in path else None
+    )
+    discord.say(room, f"<@{discord.bot['id']}> go", discord.new_user("guest"))
+    await trio.sleep(3)
+    discord.interact(room, discord.posts(room)[0]["components"][0]["components"][0])
+    await trio.sleep(3)
+    request, answer = discord.posts(room)
+    assert request["components"] == []
+    assert answer["content"] == "allow_once"
+
+
+async def test_a_guests_request_in_a_dm_is_denied_at_once(harness, side):
+    async def script(turn):
+        turn.say(await turn.ask_permission("ls"))
+
+    harness.agent.script, discord = script, harness.discord
+    await harness.start(respond_to="anyone", allow_dms=True)
+    if side is harness.sides["discord"]:
+        guest = discord.new_user("guest")
+        discord.say(dm := discord.open_dm(guest), "go", guest)
+        await trio.sleep(3)
+        texts = [post["content"] for post in discord.posts(dm)]
+    else:
+        guest = harness.new_user()
+        asked = await guest.say(await guest.open_dm(harness.bot.public), "go")
+        await trio.sleep(3)
+        texts = [reply.content for reply in harness.replies(asked)]
+    assert "none can read this DM" in texts[0]
+    assert texts[1] == "reject_once"

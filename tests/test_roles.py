@@ -152,3 +152,60 @@ async def test_a_reset_on_discord_shows_in_the_thread(harness, discord):
     await use(discord, thread, {"name": "reset"}, discord.owner)
     last = discord.posts(thread)[-1]["content"]
     assert last.startswith(f"<@{discord.owner['id']}>: Session reset")
+
+
+async def test_a_guest_cannot_reset_a_thread_in_which_they_have_asked_nothing(harness, discord):
+    thread = (await harness.sides["discord"].thread()).channel
+    assert (await use(discord, thread, {"name": "reset"}, discord.new_user("g"))).startswith("🚫")
+
+
+async def test_an_owners_model_stays_theirs_after_a_reset(harness, discord):
+    guest, thread = discord.new_user("guest"), open_thread(discord, "plum", discord.owner)
+    await trio.sleep(5)
+    await use(discord, thread, {"custom_id": "model pick", "values": ["large"]}, discord.owner)
+    await use(discord, thread, {"name": "reset"}, discord.owner)
+    discord.say(thread, "hello", guest)
+    await trio.sleep(5)
+    told = await use(discord, thread, {"custom_id": "model pick", "values": ["tiny"]}, guest)
+    assert told.startswith("🚫")
+
+
+async def test_a_top_level_cancel_that_is_caught_up_with_finds_its_question(harness, open_room):
+    await harness.stop()
+    await harness.mention(open_room, "sleep:50")
+    await trio.sleep(2)
+    cancel = await harness.mention(open_room, "!cancel")
+    await harness.start()
+    assert "Cancelled" in (await harness.answer(cancel)).content
+
+
+@pytest.mark.parametrize("at_top_level", [False, True])
+async def test_a_members_cancel_is_for_their_own_question(harness, open_room, at_top_level):
+    member = harness.new_user()
+    await harness.stop()
+    await harness.start(respond_to_allowlist=member.public)
+    running = await harness.mention(open_room, "sleep:50")
+    await started(harness)
+    own = await harness.mention(open_room, "sleep:40", by=member)
+    under = None if at_top_level else own
+    assert "Cancelled" in await harness.ask(open_room, "!cancel", by=member, under=under)
+    assert "Nothing" in await harness.ask(open_room, "!cancel", by=member, under=own)
+    assert (await harness.answer(running)).content == "You said: sleep:50"
+
+
+async def test_a_reset_under_a_waiting_question_spares_the_running_one(harness, room):
+    running = await harness.mention(room, "sleep:50")
+    await started(harness)
+    await harness.ask(room, "!rotate", under=await harness.mention(room, "second"))
+    assert (await harness.answer(running)).content == "You said: sleep:50"
+
+
+async def test_a_guests_reply_does_not_keep_the_owner_from_interrupting(harness):
+    room = await harness.channel()
+    await harness.start(respond_to="anyone", multiple_event_handling="owner-interrupt")
+    asked = await harness.mention(room, "sleep:50")
+    await started(harness)
+    await harness.mention(room, "me too", by=harness.new_user(), under=asked)
+    await harness.mention(room, "Stop!", under=asked)
+    await trio.sleep(1)
+    assert harness.agent.turns[-1].text == "sleep:50\nStop!"

@@ -145,3 +145,16 @@ async def test_a_thread_whose_only_session_is_lost_is_primed_with_its_first_mess
     await harness.start()
     assert "Session expired" in await harness.ask(room, "again", under=asked)
     assert "You said: plum" in harness.agent.turns[-1].prompt
+
+
+async def test_a_thread_is_told_what_a_cancelled_first_turn_did(harness, room):
+    async def slow(turn):
+        await uses_a_tool(turn)
+        await trio.sleep(50)
+
+    harness.agent.script = when("read", slow)
+    asked = await harness.mention(room, "read")
+    await trio.sleep(1)
+    await harness.ask(room, "!cancel", under=asked)
+    await harness.ask(room, "what did you do?", under=asked)
+    assert "cat rota.txt (completed)" in harness.agent.turns[-1].prompt

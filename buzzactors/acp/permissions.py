@@ -24,7 +24,7 @@ class _Request:
     options: list[Json]
     call_id: str
     call: Json
-    shown: bool = False
+    listing: str | None = None  # once it has been put to the owners
 
 
 class Permissions:
@@ -60,10 +60,10 @@ class Permissions:
         for number, request in list(self._open.items()):
             if request.call_id != str(update.get("toolCallId")):
                 continue
-            before, request.call = request.call, tool_call.merged(request.call, update)
+            request.call = tool_call.merged(request.call, update)
             if update.get("status") in ("completed", "failed"):  # The agent has stopped waiting.
                 self._withdraw(number)
-            elif request.shown and request.call.get("rawInput") != before.get("rawInput"):
+            elif request.listing is not None and request.listing != _listing(request):
                 # What the owner has seen is no longer what would run, so they are asked anew.
                 self._caller.nudge(m.PermissionWithdrawn(number))
                 self._ask(self._open.pop(number), for_guest=True)
@@ -82,7 +82,7 @@ class Permissions:
 
     def _ask(self, request: _Request, *, for_guest: bool) -> None:
         self._open[number := next(_numbers)] = request
-        request.shown = False
+        request.listing = None
         if for_guest:
             self._tasks.start_soon(self._ask_in_full, number, trio.current_time())
         else:
@@ -92,12 +92,8 @@ class Permissions:
         await trio.sleep_until(asked_at + DETAILS_WITHIN)
         # Requests that came together are put to the owner in their order.
         for earlier, request in list(self._open.items()):
-            if earlier <= number and not request.shown:
-                request.shown = True
-                try:
-                    listing = tool_call.listing(request.call)
-                except RecursionError:
-                    listing = ""
+            if earlier <= number and request.listing is None:
+                request.listing = listing = _listing(request)
                 self._caller.nudge(m.PermissionAsked(earlier, _title(request), listing))
 
     def _answer(self, request: _Request, *, allow: bool) -> None:
@@ -114,6 +110,13 @@ class Permissions:
 
 def _option(request: _Request, kind: str) -> Json | None:
     return next((option for option in request.options if option.get("kind") == kind), None)
+
+
+def _listing(request: _Request) -> str:
+    try:
+        return tool_call.listing(request.call)
+    except RecursionError:
+        return ""
 
 
 def _title(request: _Request) -> str:

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -19,7 +20,7 @@ from buzzactors.acp.meter import Meter
 from buzzactors.acp.options import AgentOptions
 from buzzactors.acp.permissions import Permissions
 from buzzactors.acp.session_config import SessionConfig
-from buzzactors.acp.transcript import MAX_ANSWER, Transcript
+from buzzactors.acp.transcript import MAX_ANSWER, MAX_TOOLS, Transcript
 from buzzactors.actors import Letter, Mailbox
 from buzzactors.base.clock import span
 from buzzactors.base.text import Json, dig, one_line
@@ -111,6 +112,7 @@ class Session:
         self._late: Turn | None = None
         self._runaway: Letter | None = None  # the reply to a prompt that ignored its cancel
         self._goose_run: object = None
+        self._guests_calls: deque[str] = deque(maxlen=MAX_TOOLS)  # that outlasted their turns
 
     def on_update(self, update: Json) -> None:
         match update.get("sessionUpdate"):
@@ -137,12 +139,13 @@ class Session:
             self.turn.stop(Ending.TOO_LONG, f"{MAX_ANSWER:,} characters")
 
     def on_permission(self, request_id: object, params: Json) -> None:
-        if not (turn := self.turn):
+        asked = params["toolCall"] if isinstance(params.get("toolCall"), dict) else {}
+        turn, id = self.turn, str(asked.get("toolCallId"))
+        # What an earlier turn has left running must not get this turn's permissions.
+        if not turn or not turn.prompted or (id in self._guests_calls and not turn.guest):
             return self._permissions.refuse(request_id, "the agent asked after its turn had ended")
         if turn.stopped:
             return self._permissions.refuse(request_id)
-        asked = params["toolCall"] if isinstance(params.get("toolCall"), dict) else {}
-        id = str(asked.get("toolCallId"))
         call = tool_call.merged(turn.transcript.calls.get(id, {}), asked)
         self._permissions.add(request_id, params, call_id=id, call=call, for_guest=turn.guest)
 
@@ -173,6 +176,8 @@ class Session:
             ended = turn.stopped or _ended_by(error)
         finally:
             self._permissions.withdraw_all()
+            if turn.guest:
+                self._guests_calls.extend(turn.transcript.calls)
             self.turn, self._goose_run = None, None
             turn.over.set()
         return attrs.evolve(
@@ -195,7 +200,7 @@ class Session:
         if turn.guest:
             with turn.until_stopped():
                 blocks[:0] = await self._prepare_for_guest(turn)
-        else:
+        elif not turn.stopped:
             await self.config.leave_guest_mode()
         if turn.stopped:
             return turn.stopped

@@ -11,7 +11,7 @@ CONTEXT_LINES = 3
 # The time that difflib takes grows faster than its input, so a larger change is shown unmatched.
 MAX_MATCHED_LINES = 200
 
-_FIELDS = ("title", "name", "rawInput", "content", "locations")
+_FIELDS = ("title", "name", "kind", "rawInput", "content", "locations")
 _ESCAPE = re.compile(r"\\u\{([0-9A-Fa-f]{1,5})\}")
 
 
@@ -33,9 +33,8 @@ def listing(call: Json) -> str:
     arguments = dict(given) if isinstance(given, dict) else {"input": given}
     command = _as_command(arguments.pop("command", ""))
     edits = [item for item in objects(call.get("content")) if item.get("type") == "diff"]
-    shown = {"", command}
-    shown |= {_as_text(edit.get(side) or "") for edit in edits for side in ("oldText", "newText")}
-    lines = []
+    in_diff = {_as_text(edit.get(side) or "") for edit in edits for side in ("oldText", "newText")}
+    shown, lines = {"", command, *in_diff}, []
 
     def add(label: str, value: object) -> None:
         if (text := _as_text(value or "")) not in shown:
@@ -43,10 +42,12 @@ def listing(call: Json) -> str:
             lines.append(_labelled(label, text))
 
     add("tool", call.get("name"))
+    if call.get("kind") in ("delete", "move"):  # The rest may not show that.
+        add("kind", call["kind"])
     add("title", call.get("title"))
     for name, value in arguments.items():
         text = _as_text(value)
-        repeats_the_diff = len(text) > 200 and text in shown
+        repeats_the_diff = len(text) > 200 and text in in_diff
         lines.append(_labelled(name, "(as in the diff)" if repeats_the_diff else text))
         shown.add(text)
     for location in objects(call.get("locations")):

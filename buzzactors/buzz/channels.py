@@ -24,6 +24,7 @@ class Channel:
     type: str  # dm, private or stream
     about: str = ""
     bots: frozenset[str] = frozenset()
+    people: frozenset[str] = frozenset()  # of a DM: all its members
 
     @property
     def is_dm(self) -> bool:
@@ -42,7 +43,7 @@ def in_groups(items: Sequence[T], size: int = MAX_PER_FILTER) -> Iterator[Sequen
 
 async def discover(query: Query, me: str, only: Collection[str] | None = None) -> Membership:
     """Archived channels are left out."""
-    bots: dict[str, frozenset[str]] = {}
+    members: dict[str, Event] = {}
 
     async def note_members(raws: list[Json]) -> None:
         for event in events.parse_all(raws):
@@ -51,32 +52,32 @@ async def discover(query: Query, me: str, only: Collection[str] | None = None) -
                 and me in event.values("p")
                 and _UUID.fullmatch(event.value("d"))
             ):
-                bots[event.value("d")] = frozenset(
-                    t[1] for t in event.tags if t[:1] + t[3:4] == ["p", "bot"]
-                )
+                members[event.value("d")] = event
 
     if only is None:
         await history.read_oldest_first(query, {"kinds": [Kind.MEMBERS], "#p": [me]}, note_members)
     for group in in_groups(sorted(only or ()), history.PAGE):
         await note_members(await query({"kinds": [Kind.MEMBERS], "#d": group}))
     described: dict[str, Event] = {}
-    for group in in_groups(sorted(bots), history.PAGE):
+    for group in in_groups(sorted(members), history.PAGE):
         found = events.parse_all(await query({"kinds": [Kind.CHANNEL], "#d": group}))
         described |= {event.value("d"): event for event in found if event.kind == Kind.CHANNEL}
     return Membership(
         {
-            id: _channel(event, bots[id])
+            id: _channel(event, members[id])
             for id, event in sorted(described.items())
-            if id in bots and event.value("archived") != "true"
+            if id in members and event.value("archived") != "true"
         },
-        bots.keys() - described.keys(),
+        members.keys() - described.keys(),
     )
 
 
-def _channel(event: Event, bots: frozenset[str]) -> Channel:
+def _channel(event: Event, members: Event) -> Channel:
     if event.value("t") == "dm" or event.has("hidden"):
         type = "dm"
     else:
         type = "private" if event.has("private") else "stream"
     name, about = one_line(event.value("name"), 200), one_line(event.value("about"), 500)
-    return Channel(event.value("d"), name, type, about, bots)
+    bots = frozenset(tag[1] for tag in members.tags if tag[:1] + tag[3:4] == ["p", "bot"])
+    people = frozenset(members.values("p") if type == "dm" else ())
+    return Channel(event.value("d"), name, type, about, bots=bots, people=people)

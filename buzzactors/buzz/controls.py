@@ -1,43 +1,35 @@
-"""Typed controls: their words, and which conversation one is meant for."""
+"""Typed controls: their words, and what one is about."""
 
 import re
 
 import attrs
 
 from buzzactors.buzz.origin import Origin
-from buzzactors.store import inbox
-from buzzactors.store.actor import Store
 from buzzactors.store.records import Command, Message
 
-_CONTROL = re.compile(
-    r"!(?:cancel|rotate|shutdown|status|model(?:[ \t]+\S+)?"
-    r"|(?:approve|deny)(?:[ \t]+[0-9A-Fa-f]{6})?)"
-)
+_CONTROL = re.compile(r"!(cancel|rotate|shutdown|status|model)|!(model)[ \t]+(\S+)")
+# A mistyped answer must be told that it does not count, and must not become a prompt.
+_ANSWER = re.compile(r"!(approve|deny)\b(.*)", re.IGNORECASE | re.DOTALL)
+_CODE = re.compile(r"[0-9a-f]{6}", re.IGNORECASE)
 
 
 def parse(text: str) -> Command | None:
-    if not _CONTROL.fullmatch(text):
-        return None
-    name, *argument = text.removeprefix("!").split()
-    return Command("reset" if name == "rotate" else name, "".join(argument))
+    if found := _ANSWER.fullmatch(text):
+        name, rest = found[1].lower(), found[2].strip(" \t\n.,!`")
+        gives_a_reason = name == "deny" and not _CODE.fullmatch(rest)
+        return Command(name, "" if gives_a_reason else rest)
+    if found := _CONTROL.fullmatch(text):
+        name = found[1] or found[2]
+        return Command("reset" if name == "rotate" else name, found[3] or "")
+    return None
 
 
-async def unanswered(store: Store, origin: Origin) -> list[Message]:
-    """In the whole channel, newest first."""
-    return await store.read(inbox.unanswered, f"{origin.channel_key}*")
-
-
-async def routed(store: Store, control: Message) -> Message:
-    """A control at top level opens no thread. It is about the channel, or a question in it."""
-    assert control.command
+def placed(control: Message, command: Command) -> Message:
+    """In a thread it is about that thread. At top level it opens none, and is the channel's."""
     origin = Origin.of(control)
     if origin.root or origin.is_dm:
-        return control
-    key = origin.channel_key
-    if control.command.name in ("cancel", "approve", "deny"):
-        questions = [m for m in await unanswered(store, origin) if not Origin.of(m).root]
-        if control.command.name == "cancel":
-            questions = [m for m in questions if m.author == control.author][:1] or questions
-        if len(keys := {question.key for question in questions}) == 1:
-            key = keys.pop()
-    return attrs.evolve(control, key=key, in_thread=False, parent_key="")
+        return attrs.evolve(control, command=attrs.evolve(command, thread=origin.root))
+    command = attrs.evolve(command, channel_wide=True)
+    return attrs.evolve(
+        control, key=origin.channel_key, in_thread=False, parent_key="", command=command
+    )

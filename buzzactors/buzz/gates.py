@@ -121,6 +121,7 @@ class Gates:
             in_thread=in_thread,
             parent_key=origin.channel_key if in_thread else "",
             root=event.id if options.session_policy == "conversation" and not in_thread else "",
+            private=channel.is_dm and options.owner not in channel.people,
             from_owner=event.pubkey == options.owner,
             attachments=media.attachments(event),
             detail=origin.to_json(),
@@ -229,8 +230,8 @@ class Gates:
             trusted = message.from_owner or self._trust(message.author, channel)
         except _Refusal:
             return None
-        control = attrs.evolve(message, trusted=trusted, command=command)
-        return await controls.routed(self._store, control)
+        from_bot = not message.from_owner and self._is_bot(message.author, channel)
+        return controls.placed(attrs.evolve(message, trusted=trusted, from_bot=from_bot), command)
 
     async def _answers_our_request(
         self, command: Command, message: Message, event: Event, channel: Channel
@@ -239,11 +240,11 @@ class Gates:
         if command.name not in ("approve", "deny"):
             return False
         origin = Origin.of(message)
-        questions = await controls.unanswered(self._store, origin)
+        questions = await self._store.read(inbox.unanswered, f"{origin.channel_key}*")
         if origin.root:
             ours = await self._store.read(admission.is_involved, message.key, origin.root)
         else:
-            ours = any(not Origin.of(question).root for question in questions)
+            ours = not all(question.trusted for question in questions)
         # A reply tags the author of its parent, so only another bot's tag makes it theirs.
         others = set(event.values("p")) - {question.author for question in questions}
         return ours and not any(self._is_bot(key, channel) for key in others if is_hex_id(key))

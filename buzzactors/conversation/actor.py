@@ -151,15 +151,15 @@ class Conversation:
         name = entry.message.command.name
         if name == "cancel":
             return await self._cancel(entry)
+        if name in ("approve", "deny"):
+            return await self._approvals.answer(entry, allow=name == "approve")
         if name in ("reset", *commands.CHOOSERS) and not entry.message.trusted:
             waiting = await self._around.store.read(inbox.waiting, self._key)
             if refusal := roles.refusal(entry.message, self._ledger.session, waiting):
                 return await self._refuse(entry, refusal)
         if name == "reset":
             return await self._step(life.Reset(entry))
-        confirmation = await commands.carry_out(
-            entry, self._around, self._ledger, self._state, self._approvals
-        )
+        confirmation = await commands.carry_out(entry, self._around, self._ledger, self._state)
         await self._ledger.settle([entry], confirmation, name)
         if name == "shutdown" and not commands.is_from_before_start(entry, self._around):
             self._around.shut_down()
@@ -236,9 +236,6 @@ class Conversation:
         if self._postponed or not (new := turn.could_take(queue)):
             return
         mode, first = self._chat.policy.mid_turn, new[0].message
-        # A guest's words must neither stop another's turn nor ride on its permissions.
-        if not all(roles.may_join(entry.message, turn.entries) for entry in new):
-            return
         if mode == "steer" and turn.steerable:
             if any(entry.message.attachments for entry in new):
                 return  # fetching them here would keep the controls waiting
@@ -414,6 +411,7 @@ class Conversation:
         match verdict := verdicts.verdict(ended, crashes=entries[0].crashes, failures=failures):
             case Retry(after):
                 self._retry_at = trio.current_time() + after if after else math.inf
+                await self._ledger.keep_work(entries, ended)
                 await self._ledger.record(ended.ending.name.lower(), ended.detail, entries)
                 return ended.ending.name.lower()
             case Settle():
@@ -444,7 +442,10 @@ class Conversation:
             return await ledger.record("reset", "--max-turns-per-session")
         self._start_afresh()
         dropped = roles.to_reset(command, await self._around.store.read(inbox.waiting, self._key))
-        ledger.change(reset_seq=command.seq, people=())
+        ledger.change(reset_seq=command.seq)
+        # A chosen model or mode outlasts the reset, and stays the choice of whoever made it.
+        if command.message.trusted and not (ledger.session.model or ledger.session.mode):
+            ledger.change(people=())
         words = "Session reset: the next message here starts a new, empty one."
         if dropped:
             words += f" Unanswered messages cancelled: {len(dropped)}."

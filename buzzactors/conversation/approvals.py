@@ -20,17 +20,18 @@ from buzzactors.conversation.surroundings import Surroundings
 from buzzactors.conversation.turn import Turn
 from buzzactors.conversation.verdicts import Settle
 from buzzactors.store import approvals, outbox
-from buzzactors.store.approvals import Shown
+from buzzactors.store.approvals import PAUSE, Shown
 from buzzactors.store.records import Entry, Message
 
-MAX_REQUEST = 2**20  # characters
-# The next request waits this long, so that a doubled or late answer to the last finds none open.
-PAUSE = 2
+MAX_REQUEST = 2**20  # bytes, as it is shown
 
-_NOTHING_OPEN = "Nothing here is waiting for approval, so that does not count."
+_NOTHING_OPEN = (
+    "Nothing here is waiting for approval, so that does not count. If a request is open in "
+    "another thread, answer it there."
+)
 _NOT_FOR_THIS = (
-    "That does not count: it was not written for the request that is open now. Read that "
-    "request, and answer it again."
+    "That does not count: it is not clearly an answer to the request that is open now. Read that "
+    "request, and answer it as it says."
 )
 _NOT_SHOWN = "the chat would not show all of the request"
 
@@ -38,7 +39,6 @@ _NOT_SHOWN = "the chat would not show all of the request"
 @attrs.frozen
 class _Open:
     asked: PermissionAsked
-    code: str
     shown: Shown
     replies: tuple[str, ...]  # all that have to be delivered before an answer can count
     record: str  # for the audit log
@@ -46,7 +46,6 @@ class _Open:
 
 class Approvals:
     def __init__(self, around: Surroundings, chat: Chat, ledger: Ledger) -> None:
-        self.deadline = math.inf  # of the open request, or of the pause before the next
         self._around = around
         self._chat = chat
         self._ledger = ledger
@@ -57,14 +56,18 @@ class Approvals:
         self._waiting: deque[PermissionAsked] = deque()
         self._explained: set[str] = set()
         self._paused = False
+        self._timeout_at = self._show_at = math.inf
+
+    @property
+    def deadline(self) -> float:
+        return min(self._timeout_at, self._show_at)
 
     async def recover(self) -> None:
         """A request that was open at a crash has died with its turn."""
         if self._ledger.session.cut_off:
             self._ledger.change(approval_closed_at=now())
             if shown := await self._around.store.read(approvals.current, self._key):
-                verdict = "↩️ Withdrawn: its turn was interrupted."
-                await self._close(shown, verdict, event="withdrawn", detail="it was interrupted")
+                await self._take_back(shown, "its turn was interrupted", "it was interrupted")
 
     def begin_turn(self, turn: Turn) -> None:
         self._turn, self._asker = turn, turn.entries[-1].message
@@ -74,7 +77,7 @@ class Approvals:
         self._waiting.clear()
         if self._open:
             await self.withdraw(self._open.asked.request)
-        self._turn, self._paused, self.deadline = None, False, math.inf
+        self._turn, self._paused, self._show_at = None, False, math.inf
 
     async def consider(self, asked: PermissionAsked) -> None:
         if not self._turn:
@@ -86,30 +89,37 @@ class Approvals:
             await self._tell_agent(asked, allow=True)
         elif not self._chat.policy.can_approve:
             await self._deny(asked, "a guest's tools need an owner's approval, and I have no owner")
+        elif self._turn.entries[-1].message.private:
+            await self._deny(
+                asked, "a guest's tools need an owner's approval, and none can read this DM"
+            )
         elif not asked.listing:
             await self._deny(asked, "the agent did not say what it wants to do")
-        elif len(asked.listing) > MAX_REQUEST:
-            await self._deny(asked, f"its request is over {MAX_REQUEST:,} characters long")
+        elif (listing := _as_shown(asked.listing)) is None:
+            await self._deny(asked, f"its request is over the limit of {MAX_REQUEST >> 20} MiB")
         else:
-            self._waiting.append(asked)
+            self._waiting.append(attrs.evolve(asked, listing=listing))
             await self._show_next()
 
-    async def answer(self, command: Entry, *, allow: bool) -> Settle:
-        """Returns the command's outcome."""
+    async def answer(self, command: Entry, *, allow: bool) -> None:
         if not (request := self._open) or not self._turn or self._turn.interrupted:
-            return Settle("obeyed", _NOTHING_OPEN, "it does not count")
+            return await self._turn_down(command, _NOTHING_OPEN)
         delivery = await self._around.store.read(outbox.delivery, request.replies)
-        if not _is_for(request, command, delivery.at):
-            return Settle("obeyed", _NOT_FOR_THIS, "it does not count")
-        if allow and delivery.refused:
-            await self._decide(request, f"🚫 Denied: {_NOT_SHOWN}.", by=f"as {_NOT_SHOWN}")
-            return Settle("obeyed", f"Denied all the same, since {_NOT_SHOWN}.", public=True)
-        owner = await self._chat.name_author(command.message)
-        verdict = f"✅ Approved by {owner}." if allow else f"🚫 Denied by {owner}."
-        await self._decide(request, verdict, by=f"by {command.message.author}", allow=allow)
-        if allow:
-            return Settle("obeyed", "Approved.")
-        return Settle("obeyed", "Denied. The tool did not run.", public=True)
+        if not _is_for(request.shown, command, delivery.at):
+            return await self._turn_down(command, _NOT_FOR_THIS)
+        owner, by = await self._chat.name_author(command.message), f"by {command.message.author}"
+        if not allow:
+            verdict, words = f"🚫 Denied by {owner}.", "Denied. The tool did not run."
+        elif delivery.refused:
+            allow, by = False, f"as {_NOT_SHOWN}"
+            verdict, words = f"🚫 Denied: {_NOT_SHOWN}.", f"Denied, since {_NOT_SHOWN}."
+        else:
+            verdict, words = f"✅ Approved by {owner}.", "Approved."
+        outcome = Settle("obeyed", words, public=not allow)
+        await self._decide(request, verdict, by=by, allow=allow, answer=(command, outcome))
+
+    async def _turn_down(self, command: Entry, words: str) -> None:
+        await self._ledger.settle([command], Settle("obeyed", words, "it does not count"), "refuse")
 
     async def on_deadline(self) -> None:
         if not (request := self._open):
@@ -122,8 +132,7 @@ class Approvals:
     async def withdraw(self, number: int) -> None:
         self._waiting = deque(asked for asked in self._waiting if asked.request != number)
         if (request := self._open) and request.asked.request == number:
-            verdict = "↩️ Withdrawn: the agent no longer waits for an answer."
-            await self._close(request.shown, verdict, event="withdrawn", detail=request.record)
+            await self._take_back(request.shown, "the agent no longer waits", request.record)
         await self._show_next()
 
     async def explain_denial(self, reason: str, tool: str = "a tool") -> None:
@@ -146,10 +155,11 @@ class Approvals:
             return
         pause = min(self._ledger.session.approval_closed_at + PAUSE - now(), PAUSE)
         if not self._waiting:
-            self.deadline = math.inf
-        elif self.deadline == math.inf and pause > 0:
-            self.deadline = trio.current_time() + pause
-        elif self.deadline == math.inf or trio.current_time() >= self.deadline:
+            self._show_at = math.inf
+        elif self._show_at == math.inf:
+            self._show_at = trio.current_time() + pause
+        if trio.current_time() >= self._show_at:
+            self._show_at = math.inf
             await self._show(self._waiting.popleft())
 
     async def _show(self, asked: PermissionAsked) -> None:
@@ -158,7 +168,7 @@ class Approvals:
         guests = {e.message.author: e.message for e in self._turn.entries if not e.message.trusted}
         names = ", ".join([await self._chat.name_author(guest) for guest in guests.values()])
         to = attrs.evolve(self._turn.entries[-1].message, text="")
-        code, listing = secrets.token_hex(3), visible(redact(asked.listing))
+        code, listing = secrets.token_hex(3), asked.listing
         id, lead = f"ask:{to.id}:{code}", f"🔐 The agent asks permission, for {names}"
         text, replies = f"{lead}:\n{fenced(listing)}", []
         fits_in_fence = "`" * policy.longest_fence not in listing
@@ -171,44 +181,59 @@ class Approvals:
             text = "🔐 That is the whole request."
         hint = f"{policy.approval_hint.format(code=code)} After {span(timeout)} it is denied."
         replies.append(Reply(id, to, f"{text}\n{hint}", asks_approval=code))
-        shown, askers = Shown(id, to, text), f"for {', '.join(guests)}"
+        shown, askers = Shown(id, code, to=to, text=text), f"for {', '.join(guests)}"
         await self._ledger.record_approval(shown, replies, event="ask", detail=askers)
         ids = tuple(reply.id for reply in replies)
-        self._open = _Open(asked, code, shown, replies=ids, record=f"{askers}:\n{listing}")
-        self.deadline = trio.current_time() + timeout
+        self._open = _Open(asked, shown, replies=ids, record=f"{askers}:\n{listing}")
+        self._timeout_at = trio.current_time() + timeout
 
     async def _decide(
-        self, request: _Open, verdict: str, *, by: str, allow: bool = False, notice: str = ""
+        self,
+        request: _Open,
+        verdict: str,
+        *,
+        by: str,
+        allow: bool = False,
+        notice: str = "",
+        answer: tuple[Entry, Settle] | None = None,
     ) -> None:
+        replies = self._closing(request.shown, verdict)
+        if notice:
+            replies.append(Reply(f"{request.shown.reply}:notice", request.shown.to, notice))
         # The audit log has the approval before the tool can run.
         event, detail = "approved" if allow else "denied", f"{by}, {request.record}"
-        await self._close(request.shown, verdict, event=event, detail=detail, notice=notice)
+        await self._ledger.record_approval(None, replies, event=event, detail=detail, answer=answer)
         await self._tell_agent(request.asked, allow=allow)
         await self._show_next()
 
-    async def _close(
-        self, shown: Shown, verdict: str, *, event: str, detail: str, notice: str = ""
-    ) -> None:
-        text = f"{shown.text}\n{verdict}"
-        replies = [Reply(f"{shown.reply}:closed", shown.to, text, replaces=shown.reply)]
-        if notice:
-            replies.append(Reply(f"{shown.reply}:notice", shown.to, notice))
-        self._open, self.deadline = None, math.inf
+    async def _take_back(self, shown: Shown, reason: str, record: str) -> None:
+        replies = self._closing(shown, f"↩️ Withdrawn: {reason}.")
+        await self._ledger.record_approval(None, replies, event="withdrawn", detail=record)
+
+    def _closing(self, shown: Shown, verdict: str) -> list[Reply]:
+        """Ends the open request, and returns the edit that says so."""
+        self._open, self._timeout_at = None, math.inf
         self._ledger.change(approval_closed_at=now())
-        await self._ledger.record_approval(None, replies, event=event, detail=detail)
+        text = f"{shown.text}\n{verdict}"
+        return [Reply(f"{shown.reply}:closed", shown.to, text, replaces=shown.reply)]
 
     async def _tell_agent(self, asked: PermissionAsked, *, allow: bool) -> None:
         await self._around.agent.mailbox.send(Decide(self._key, asked.request, allow))
 
 
-def _is_for(request: _Open, command: Entry, delivered_at: float | None) -> bool:
+def _as_shown(listing: str) -> str | None:
+    """None if it is too long."""
+    shown = visible(redact(listing[: MAX_REQUEST + 1]))
+    return None if len(listing) > MAX_REQUEST or len(shown.encode()) > MAX_REQUEST else shown
+
+
+def _is_for(request: Shown, command: Entry, delivered_at: float | None) -> bool:
     """Whether its sender had this very request before them."""
     answer = command.message
     assert answer.command
     if answer.command.argument:
         return answer.command.argument.lower() == request.code
-    at_top_level = answer.place == answer.id
-    if delivered_at is None or not (at_top_level or answer.place == request.shown.to.place):
+    if delivered_at is None or request.to.place != (answer.command.thread or answer.place):
         return False
     # One that was found in history, and is dated ahead of us, may have been written at any time.
     if answer.late and answer.sent_at > command.received_at:

@@ -6,7 +6,6 @@ from buzzactors.acp.messages import Choices, Choose
 from buzzactors.actors import ActorDied
 from buzzactors.base.text import one_line
 from buzzactors.conversation import budget, roles
-from buzzactors.conversation.approvals import Approvals
 from buzzactors.conversation.ledger import Ledger
 from buzzactors.conversation.lifecycle import State
 from buzzactors.conversation.surroundings import Surroundings
@@ -26,15 +25,11 @@ _DOING = {
 }
 
 
-async def carry_out(
-    entry: Entry, around: Surroundings, ledger: Ledger, state: State, approvals: Approvals
-) -> Settle:
+async def carry_out(entry: Entry, around: Surroundings, ledger: Ledger, state: State) -> Settle:
     command = entry.message.command
     assert command
     if command.name in CHOOSERS:
         return await _choose(around, ledger, entry.message)
-    if command.name in ("approve", "deny"):
-        return await approvals.answer(entry, allow=command.name == "approve")
     return Settle("obeyed", await _words(entry, around, ledger, state))
 
 

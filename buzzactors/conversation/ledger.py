@@ -67,6 +67,18 @@ class Ledger:
         self, entries: Sequence[Entry], how: Settle, event: str = "", ended: Ended | None = None
     ) -> None:
         """Give messages their outcome: for a turn under its newest, else once in each place."""
+        await self._finish(
+            await self._outcomes(entries, how, ended), event or how.state, how.reason
+        )
+
+    async def keep_work(self, entries: Sequence[Entry], ended: Ended) -> None:
+        """Of an attempt that has no outcome, though its tools have run."""
+        if ended.tools and (work := handover.work_done(ended, entries[-1].message)):
+            await self._store.write_lazily(inbox.add_work, {e.message.root for e in entries}, work)
+
+    async def _outcomes(
+        self, entries: Sequence[Entry], how: Settle, ended: Ended | None
+    ) -> list[Outcome]:
         groups: dict[str, list[Entry]] = {}
         for entry in entries:
             groups.setdefault("" if ended else entry.message.place, []).append(entry)
@@ -100,7 +112,7 @@ class Ledger:
                 outcomes.append(
                     Outcome(ids, state, how.reason, reply.id, posts, roots=roots, work=work)
                 )
-        await self._finish(outcomes, event or how.state, how.reason)
+        return outcomes
 
     async def settle_stale(self, max_age: float, started_at: float) -> None:
         """One notice stands for all that was already too old when it was posted."""
@@ -126,13 +138,29 @@ class Ledger:
         await self._store.write(outbox.add, self.session.key, reply.id, await self._compose(reply))
 
     async def record_approval(
-        self, shown: approvals.Shown | None, replies: Sequence[Reply], *, event: str, detail: str
+        self,
+        shown: approvals.Shown | None,
+        replies: Sequence[Reply],
+        *,
+        event: str,
+        detail: str,
+        answer: tuple[Entry, Settle] | None = None,
     ) -> None:
-        """A request is opened, or with None closed, together with the posts that say so."""
+        """A request is opened, or with None closed, together with its posts and its answer."""
+        outcomes = []
+        if answer:
+            outcomes = await self._outcomes([answer[0]], answer[1], None)
         posts = {reply.id: await self._compose(reply) for reply in replies}
         await self._store.write(
-            approvals.change, self.session, shown=shown, posts=posts, event=event, detail=detail
+            approvals.change,
+            self.session,
+            shown=shown,
+            posts=posts,
+            outcomes=outcomes,
+            event=event,
+            detail=detail,
         )
+        self._queue = None
         log.info("%s %s", event, detail.partition(":\n")[0])  # What follows is people's text.
 
     async def _compose(self, reply: Reply) -> list[Json]:

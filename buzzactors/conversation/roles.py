@@ -9,7 +9,7 @@ from buzzactors.store import inbox
 from buzzactors.store.records import Entry, Message, Session
 
 NOT_YOUR_TURN = "🚫 You can cancel only your own turn."
-_NOT_YOURS_ALONE = "🚫 Other people use this conversation too, so only an owner or member can {}."
+_NOT_YOURS_ALONE = "🚫 This conversation is not yours alone, so only an owner or member can {}."
 _SOMEONE = "?"  # The people of a session that was not started here are not known.
 
 
@@ -21,7 +21,7 @@ def refusal(control: Message, session: Session, waiting: Iterable[Entry]) -> str
         # Another mode may be one in which the agent stops asking.
         return "🚫 Only owners and listed users can change the mode."
     people = {*with_people(session, ()), *(entry.message.author for entry in waiting)}
-    if control.private or people <= {control.author}:
+    if control.private or people == {control.author}:
         return ""
     return _NOT_YOURS_ALONE.format("reset it" if name == "reset" else f"choose its {name}")
 
@@ -33,13 +33,14 @@ def with_people(session: Session, authors: Iterable[str]) -> tuple[str, ...]:
 
 
 def to_cancel(control: Entry, waiting: Sequence[Entry]) -> list[Entry]:
-    """One turn, or on request all. Work in the control's own thread comes before any other."""
+    """One turn, or on request all."""
     message = control.message
     assert message.command
     entries = [e for e in waiting if e.seq < control.seq and not e.message.command]
-    entries = [e for e in entries if e.message.place == message.place] or entries
+    if thread := message.command.thread:
+        entries = [e for e in entries if thread in (e.message.place, e.message.id)]
     if not message.trusted:
-        shared = not all_theirs(message, [entry for entry in waiting if entry.attempts])
+        shared = not _all_theirs(message, [entry for entry in waiting if entry.attempts])
         entries = [
             entry
             for entry in entries
@@ -61,10 +62,5 @@ def to_reset(control: Entry, waiting: Sequence[Entry]) -> list[Entry]:
     return [entry for entry in waiting if entry.attempts] or inbox.first_batch(entries)
 
 
-def may_join(message: Message, turn: Iterable[Entry]) -> bool:
-    """Whether a message may steer or interrupt a turn."""
-    return message.trusted or all_theirs(message, turn)
-
-
-def all_theirs(message: Message, entries: Iterable[Entry]) -> bool:
+def _all_theirs(message: Message, entries: Iterable[Entry]) -> bool:
     return all(entry.message.author == message.author for entry in entries)

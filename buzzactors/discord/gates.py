@@ -129,6 +129,7 @@ class Gates:
             trusted=access.trusts(author.id),
             from_owner=author.id in access.owners,
             from_bot=author.bot,
+            private=channel.is_dm,
             attachments=tuple(
                 Attachment(a.filename, (a.content_type or "").partition(";")[0], a.size, a.url)
                 for a in posting.attachments

@@ -44,9 +44,10 @@ class Interaction:
     user: User | None = None
 
 
-def approval_buttons(question: str) -> list[Json]:
+def approval_buttons(code: str, thread: str) -> list[Json]:
+    """They name their conversation, since a request that can get no thread is posted outside it."""
     buttons = [
-        {"type": 2, "style": style, "label": word.title(), "custom_id": f"{word} {question}"}
+        {"type": 2, "style": style, "label": word.title(), "custom_id": f"{word} {code} {thread}"}
         for word, style in (("approve", 3), ("deny", 4))
     ]
     return [{"type": 1, "components": buttons}]
@@ -115,7 +116,7 @@ class Interactions:
         )
         message = Message(
             asked.id,
-            f"discord:{channel.id}",
+            f"discord:{command.thread or channel.id}",
             user.id,
             "",
             now(),
@@ -136,7 +137,7 @@ class Interactions:
             return "🚫 You cannot use this bot here."
         if command.name in ("approve", "deny") and user.id not in access.owners:
             return "🚫 Only an owner can answer that."
-        if not channel.is_thread and not channel.is_dm:
+        if not (channel.is_thread or channel.is_dm or command.thread):
             return "Use this in one of my threads. Mention me to open one."
         return ""
 
@@ -156,8 +157,8 @@ def _meaning(asked: Interaction, data: object) -> tuple[Command, int] | None:
         known = COMMANDS.get(str(dig(data, "name")))
         return (known[1], 0) if known else None
     match str(dig(data, "custom_id")).split(), dig(data, "values"):
-        case ["approve" | "deny" as word, question], _:
-            return Command(word, question), 0
+        case ["approve" | "deny" as word, code, *thread], _:
+            return Command(word, code, thread="".join(thread)), 0
         case ["model" | "mode" as what, "pick"], [str(value)]:
             return Command(what, value), 0
         case ["model" | "mode" as what, "page", page], _ if page.isdecimal() and len(page) < 10:

@@ -94,7 +94,9 @@ class Poster:
             for number, (part, file) in enumerate(contents)
         ]
         if reply.asks_approval:
-            letters[-1].body["components"] = interactions.approval_buttons(reply.asks_approval)
+            letters[-1].body["components"] = interactions.approval_buttons(
+                reply.asks_approval, origin.thread
+            )
         letters[0] = attrs.evolve(letters[0], covers=reply.covers)
         if reply.ended:
             letters[-1] = attrs.evolve(letters[-1], mood="done" if reply.from_agent else "error")

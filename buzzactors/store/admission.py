@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import attrs
 
 from buzzactors.base.clock import now
-from buzzactors.store import inbox, records
+from buzzactors.store import inbox, records, routing
 from buzzactors.store.database import Database
 from buzzactors.store.records import (
     Arrival,
@@ -82,15 +82,7 @@ def _on_its_terms(db: Database, message: Message) -> Message | Ignored:
     terms = message.terms
     if terms and terms.following and not _is_for_us(db, message, terms.following):
         return Ignored(message.id, message.key, NO_MENTION, from_bot=message.from_bot)
-    if message.parent_key and _is_under_unanswered_question(db, message):
-        message = attrs.evolve(
-            message,
-            key=message.parent_key,
-            parent_key="",
-            in_thread=False,
-            root=message.place,
-            batch=f"under:{message.batch}",  # The question itself starts at once, and alone.
-        )
+    message = routing.routed(db, message)
     if terms is None:
         return message
     message = attrs.evolve(message, terms=None)
@@ -102,21 +94,6 @@ def _on_its_terms(db: Database, message: Message) -> Message | Ignored:
         words = f"⚠️ Bot turn limit reached ({turns}/{turns}). I go on once a person speaks here."
         return attrs.evolve(message, text="", command=Command("say", words, urgent=False))
     return message
-
-
-def _is_under_unanswered_question(db: Database, message: Message) -> bool:
-    """Until the channel's session has dealt with a question, replies under it go there too."""
-    query = "SELECT state FROM inbox WHERE id = ? AND key = ? AND NOT urgent"
-    state = db.value(query, message.place, message.parent_key)
-    if state in (None, "ignored"):
-        return False
-    return state == "waiting" or bool(
-        db.value(
-            "SELECT 1 FROM inbox INDEXED BY inbox_waiting WHERE key = ? AND state = 'waiting' "
-            "AND urgent = 0 AND json_extract(body, '$.place') = ? LIMIT 1",
-            *(message.parent_key, message.place),
-        )
-    )
 
 
 def _is_for_us(db: Database, message: Message, following: Following) -> bool:

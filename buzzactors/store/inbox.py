@@ -46,7 +46,7 @@ def front(db: Database, key: str) -> Queue:
     started = list(_entries(row for row in rows if row[_ATTEMPTS]))
     others = _entries(row for row in rows if not row[_ATTEMPTS])
     if started:
-        others = _in_same_thread(started, others)
+        others = _able_to_join(started, others)
     return Queue(commands, started, first_batch(others))
 
 
@@ -66,14 +66,17 @@ def _can_share(first: Message, other: Message) -> bool:
     return first.batch == other.batch and not first.command and not other.command
 
 
-def _in_same_thread(started: Sequence[Entry], others: Iterable[Entry]) -> Iterable[Entry]:
+def _able_to_join(started: Sequence[Entry], others: Iterable[Entry]) -> Iterable[Entry]:
     """A turn has one outcome, so it can take in only what is answered in the same place."""
     place = started[-1].message.place
     places = {place, *(entry.message.id for entry in started if entry.message.place == place)}
+    authors = {entry.message.author for entry in started}
     for entry in others:
-        if entry.message.command:  # Nothing overtakes a reset.
+        message = entry.message
+        if message.command:  # Nothing overtakes a reset.
             return
-        if entry.message.place in places:
+        # A guest's words must neither stop another's turn nor ride on its permissions.
+        if message.place in places and (message.trusted or authors == {message.author}):
             yield entry
 
 

@@ -18,6 +18,8 @@ class Command:
     name: str
     argument: str = ""
     urgent: bool = True  # overtakes the messages that wait before it
+    thread: str = ""  # the place that it is about; empty for its whole conversation
+    channel_wide: bool = False  # it may be about any conversation under its channel's key
 
 
 @attrs.frozen
@@ -65,7 +67,7 @@ class Message:
     trusted: bool = False  # the agent's tools may run for it without asking
     from_owner: bool = False
     from_bot: bool = False
-    private: bool = False  # nobody but its author and we can be in its conversation
+    private: bool = False  # it is in a DM that no owner can read, unless as its author
     command: Command | None = None
     attachments: tuple[Attachment, ...] = ()
     late: bool = False  # of a command: it was read from history, and not heard live
