@@ -197,7 +197,9 @@ async def test_an_answer_whose_cost_comes_only_at_its_end_is_delivered(harness):
 async def test_the_tokens_of_each_model_call_stop_a_turn_and_are_counted(harness):
     async def runaway(turn):
         for call in range(100):
-            turn.update("usage_update", used=1000 + call, size=200_000)
+            for used in (901 + call, 1000 + call):  # It reports a call's start, and then its end.
+                turn.update("usage_update", used=used, size=200_000)
+            turn.update("tool_call", toolCallId=str(call), status="completed")
             await trio.sleep(1)
 
     harness.agent.greeting["agentInfo"]["name"], harness.agent.script = CLAUDE, runaway
@@ -254,3 +256,33 @@ async def test_a_budget_that_an_unknown_agent_gives_nothing_to_count_shows_in_he
     harness.agent.script = priced
     await harness.ask(room, "hi")
     assert await harness.service.health.why_not_ready() == {}
+
+
+def test_cached_tokens_that_are_already_in_the_input_are_counted_once():
+    meter = Meter(Reading(), quirks.of("hermes-agent", 1), "p")
+    meter.begin_turn()
+    reported = {
+        "inputTokens": 1000,
+        "outputTokens": 5,
+        "cachedReadTokens": 900,
+        "totalTokens": 1005,
+    }
+    assert meter.end_turn(reported).input_tokens == 1000
+
+
+async def test_a_calls_tokens_outlast_a_kill_and_are_not_counted_again_in_the_result(harness):
+    async def script(turn):
+        turn.update("usage_update", used=1000, size=200_000)
+        await trio.sleep(5)
+        turn.usage = {"inputTokens": 900, "outputTokens": 100}
+        await echo(turn)
+
+    harness.agent.greeting["agentInfo"]["name"], harness.agent.script = CLAUDE, script
+    room = await harness.channel()
+    await harness.start()
+    asked = await harness.mention(room, "go")
+    await trio.sleep(1)
+    await harness.crash()
+    await harness.start()
+    await harness.answer(asked)
+    assert (await today(harness)).tokens == 2000

@@ -239,13 +239,12 @@ def test_opencodes_allows_become_asks_and_its_denies_stay():
         rule("bash", "allow", "rm -i *"),
         rule("task", "allow"),
     ]
-    assert list(opencode.tightened(rules).items()) == [
+    assert list(opencode.tightened(rules, denied=["task"]).items()) == [
         ("*", {"*": "ask"}),
         ("**", {"*": "ask"}),
         ("mail_*", {"*": "deny"}),
         ("bash", {"*": "ask", "rm *": "deny", "rm -i *": "ask"}),
         ("task", "deny"),
-        ("plan_enter", "deny"),
     ]
 
 
@@ -253,13 +252,22 @@ async def test_opencode_is_given_a_mode_that_asks_beside_the_operators_settings(
     offer_modes(harness, "build", "ask-first", name="OpenCode")
     harness.launcher.argv = ["npx", "opencode-ai@1", "acp"]
     harness.launcher.env["OPENCODE_CONFIG_CONTENT"] = '{"model": "m", "agent": {"own": {}}}'
-    harness.launcher.outputs["debug agent build"] = json.dumps({"permission": [rule("*", "allow")]})
+    agent = {"permission": [rule("*", "allow"), rule("bash", "deny")], "tools": {"deploy": True}}
+    harness.launcher.outputs["debug config"] = '{"default_agent": "own"}'
+    harness.launcher.outputs["debug agent own"] = json.dumps(agent)
     room = await harness.channel()
     await harness.start(respond_to="anyone")
     assert await harness.ask(room, "hi", by=harness.new_user()) == "ask-first"
     config = json.loads(harness.launcher.env["OPENCODE_CONFIG_CONTENT"])
     assert config["model"] == "m"
     assert list(config["agent"]) == ["own", "ask-first"]
+    rules = config["agent"]["ask-first"]["permission"]
+    assert [name for name in rules if rules[name] == "deny"] == [
+        "bash",
+        "task",
+        "plan_enter",
+        "deploy",
+    ]
 
 
 def act_as_openclaw(harness, *, policy="security=allowlist, ask=on-miss", tools="exec", **gateway):
@@ -284,6 +292,7 @@ def act_as_openclaw(harness, *, policy="security=allowlist, ask=on-miss", tools=
     ("how", "unasked"),
     [
         ({"policy": "security=full, ask=off"}, "runs exec without"),
+        ({"policy": "security=allowlist, ask=off"}, "runs exec without"),
         ({"tools": "exec, sessions_history, write"}, "runs write, sessions_history without"),
         ({"policy": "something new"}, "did not say"),
     ],
@@ -352,3 +361,35 @@ async def test_without_an_agent_id_each_openclaw_session_has_a_lasting_key(harne
     key = harness.agent.calls("session/new")[0]["_meta"]["sessionKey"]
     loaded = dict.fromkeys(c["_meta"]["sessionKey"] for c in harness.agent.calls("session/load"))
     assert list(loaded) == [key, "acp-bridge:id"]
+
+
+async def test_a_restore_does_not_take_the_mode_of_another_conversation(harness):
+    offer_modes(harness, "plan", "auto", "bypassPermissions")
+    careful, other = await harness.channel("a"), await harness.channel("b")
+    await harness.start()
+    await harness.ask(careful, "hi")
+    harness.agent.session_fields["modes"]["currentModeId"] = "auto"
+    assert await harness.ask(other, "hi") == "bypassPermissions"
+    await harness.stop()
+    await harness.start()
+    assert await harness.ask(careful, "hi") == "plan"
+
+
+async def test_a_restore_keeps_a_sandbox_that_the_operator_has_tightened_since(harness):
+    name = "@agentclientprotocol/codex-acp"
+    offer_modes(harness, *CODEX_MODES, name=name)
+    room = await harness.channel()
+    await harness.start(respond_to="anyone")
+    await harness.ask(room, "hi")
+    await harness.stop()
+    offer_modes(harness, "read-only", "agent", name=name)
+    await harness.start()
+    assert await harness.ask(room, "hi") == "read-only"
+
+
+async def test_another_agents_session_flag_is_left_alone_but_not_a_wrapped_openclaws(harness):
+    await harness.start(agent_args="--session,main")
+    await harness.stop()
+    act_as_openclaw(harness)
+    with pytest.raises(Misconfigured, match="one history for all"):
+        await harness.start()

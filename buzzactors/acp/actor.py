@@ -11,7 +11,7 @@ import attrs
 import trio
 
 from buzzactors.acp import messages as m
-from buzzactors.acp import quirks
+from buzzactors.acp import modes, quirks
 from buzzactors.acp.child import Child, ChildGone
 from buzzactors.acp.guests import Guests
 from buzzactors.acp.hiding import Hiding
@@ -117,7 +117,7 @@ class _Actor:
 
     async def _start_child(self, number: int) -> Child:
         agent = self._agent
-        must_ask = agent.admits_guests or agent.options.permission_mode == "dont-ask"
+        must_ask = agent.admits_guests or agent.options.permission_mode in modes.DENY_ALL
         child = await start_child(
             self._tasks,
             agent.launcher,

@@ -38,7 +38,7 @@ class Charges:
 
     async def _write_and_tell(self) -> None:
         await self._write(lazily=False)
-        self._caller.nudge(UsageReported(self.meter.tokens_so_far))
+        self._caller.nudge(UsageReported())
 
     async def _write(self, *, lazily: bool) -> None:
         async with self._writing:

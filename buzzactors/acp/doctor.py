@@ -5,7 +5,7 @@ from pathlib import Path
 
 import attrs
 
-from buzzactors.acp import config, openclaw, probe
+from buzzactors.acp import config, modes, openclaw, probe
 from buzzactors.acp.child import Child
 from buzzactors.acp.guests import Guests
 from buzzactors.acp.jsonrpc import RpcError
@@ -71,7 +71,7 @@ class Examination:
             return attrs.evolve(asking, found=f"guests are not served: {asking.found}")
         if self.admits_guests:
             return asking
-        if mode in ("plan", "dont-ask") and asking.cure:
+        if mode in modes.DENY_ALL and asking.cure:
             cure = f"use an agent that asks, or --permission-mode {mode} cannot be enforced"
             return attrs.evolve(asking, cure=cure)
         return Finding("permissions", f"{asking.found}; no guests are admitted")

@@ -64,7 +64,7 @@ class Guests:
         self._tell(obstacle)
         if obstacle or bypassed:
             return Clearance(obstacle)
-        if isinstance(self._policy, openclaw.ToolPolicy):
+        if child.quirks.has_gateway and isinstance(self._policy, openclaw.ToolPolicy):
             return Clearance(directive=self._policy.guest_directive)
         return Clearance(mode=modes.asking(child.quirks, offered or ()))
 

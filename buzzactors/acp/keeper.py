@@ -7,7 +7,7 @@ from pathlib import Path
 
 import trio
 
-from buzzactors.acp import opencode
+from buzzactors.acp import opencode, quirks
 from buzzactors.acp.child import Child, ChildGone
 from buzzactors.acp.jsonrpc import RpcError
 from buzzactors.acp.messages import Ending, Trace
@@ -40,7 +40,8 @@ async def start_child(
 ) -> Child:
     """`asking_in` names the working directories, if the agent has to be able to ask first."""
     start = partial(_start, tasks, launcher, number=number, trace=trace)
-    if asking_in and opencode.is_named_in(launcher.argv):
+    # It reads its configuration as it starts, so its greeting would tell us too late.
+    if asking_in and quirks.is_named_in(launcher.argv, "opencode"):
         try:
             return await start(env=await opencode.asking_environment(launcher, asking_in))
         except (CannotStart, opencode.UnknownRules) as error:

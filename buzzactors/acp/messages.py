@@ -107,6 +107,7 @@ class Opened:
     standing: tuple[str, ...]  # what the agent could not take in advance, for the first prompt
     steerable: bool = False
     takes_images: bool = False
+    starting_mode: str = ""
 
 
 @attrs.frozen
@@ -120,6 +121,7 @@ class Open(Request[Opened | Ended]):
     session_id: str | None
     wipe: bool = False
     cut_off: bool = False
+    starting_mode: str = ""  # in which the agent began the stored session
 
 
 @attrs.frozen
@@ -201,8 +203,6 @@ class PermissionWithdrawn:
 @attrs.frozen
 class UsageReported:
     """To a session's caller: the store has more of what it has spent."""
-
-    unstored_tokens: int  # those of the running turn, which are stored when it ends
 
 
 @attrs.frozen

@@ -40,11 +40,11 @@ class Meter:
         self._on_restore: Amounts | None = {}  # None from the first prompt on
         self._uncharged: Amounts = {}
         self._turn: Amounts = {}
-        self._last_call = 0.0
-        self.tokens_so_far = 0  # of this turn, as far as they are known before its result
+        # Tokens are counted as the model's calls report them, until the turn's result says more.
+        self._this_call = self._provisional = 0.0
 
     def begin_turn(self) -> None:
-        self._turn, self.tokens_so_far, self._last_call = {}, 0, 0
+        self._turn, self._this_call, self._provisional = {}, 0, 0
         if (totals := self._on_restore) is not None:
             self._on_restore = None
             for name, total in totals.items():
@@ -63,25 +63,27 @@ class Meter:
         for name, total in totals.items():
             self._count_total(name, total)
         used = update.get("used")
-        if self._quirks.reports_each_model_call and _is_amount(used) and used != self._last_call:
-            self._last_call = used
-            self.tokens_so_far += int(used)
+        if self._quirks.reports_each_model_call and _is_amount(used) and used > self._this_call:
+            self._provisional += used - self._this_call
+            self._count("input_tokens", used - self._this_call)
+            self._this_call = used
+
+    def on_tool_end(self) -> None:
+        """The model is called again, so the next report is no revision of the last."""
+        self._this_call = 0
 
     def end_turn(self, reported: object) -> Usage | None:
         """`reported` is the usage in the prompt's result, which a failed turn does not have."""
-        amounts = _amounts(reported, _IN_RESULTS)
-        if "input_tokens" in amounts:
-            cached = amounts.get("cache_read_tokens", 0) + amounts.get("cache_write_tokens", 0)
-            amounts["input_tokens"] += cached
-        elif self.tokens_so_far:
-            amounts = {"input_tokens": self.tokens_so_far}
-        if "input_tokens" not in self._turn:  # Otherwise its updates have counted them already.
+        amounts = _with_cache_in_input(_amounts(reported, _IN_RESULTS))
+        counted_by_totals = "input_tokens" in self._turn and not self._provisional
+        if "input_tokens" in amounts and not counted_by_totals:
+            amounts["input_tokens"] -= self._provisional
             for name, amount in amounts.items():
                 if self._quirks.result_has_running_totals:
                     self._count_total(name, amount)
                 else:
                     self._count(name, amount)
-        turn, self._turn, self.tokens_so_far = dict(self._turn), {}, 0
+        turn, self._turn, self._provisional = self._turn, {}, 0
         if not turn:
             return None
         cost = turn.pop("cost", None)
@@ -108,11 +110,21 @@ class Meter:
             reading = attrs.evolve(reading, saved_cost=before)
         self._seen.add(name)
         self._reading = attrs.evolve(reading, totals=reading.totals | {name: total})
-        self._count(name, total - before if counts else 0)
+        if total or before:  # A model without a price reports 0 for ever.
+            self._count(name, total - before if counts else 0)
 
     def _count(self, name: str, amount: float) -> None:
         self._turn[name] = self._turn.get(name, 0) + amount
         self._uncharged[name] = self._uncharged.get(name, 0) + amount
+
+
+def _with_cache_in_input(amounts: Amounts) -> Amounts:
+    """Most agents count cached tokens apart. The total shows it if one does not."""
+    cached = amounts.get("cache_read_tokens", 0) + amounts.get("cache_write_tokens", 0)
+    apart = amounts.get("input_tokens", 0) + amounts.get("output_tokens", 0) + cached
+    if "input_tokens" not in amounts or amounts.get("total_tokens", apart) < apart:
+        return amounts
+    return amounts | {"input_tokens": amounts["input_tokens"] + cached}
 
 
 def _amounts(reported: object, names: dict[str, str]) -> Amounts:

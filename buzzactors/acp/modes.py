@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from buzzactors.acp.quirks import Quirks
+from buzzactors.acp.quirks import OPENCODE_ASKING_MODE, Quirks
 
 PLAN = "plan"  # An agent may enter it by itself, and asks no less there.
 
@@ -12,10 +12,11 @@ _NAMES = {
     "accept-edits": ("acceptEdits",),
     "dont-ask": ("dontAsk",),
 }
+DENY_ALL = ("plan", "dont-ask")
 # The bridge can enforce these only on what it is asked about.
-_NEED_ASKING = ("plan", "dont-ask", "default")
+_NEED_ASKING = (*DENY_ALL, "default")
 # A session that starts in any other mode has been given it by its operator.
-_FACTORY_MODES = ("", "auto", "default")
+_FACTORY_MODES = ("auto", "default")
 
 
 def asking(quirks: Quirks, offered: Collection[str]) -> str:
@@ -29,6 +30,8 @@ def usual(
     """The mode for owners and members; empty to leave the session as it is."""
     if permission_mode:
         wanted = _NAMES.get(permission_mode, (permission_mode,))
+        if permission_mode == PLAN:  # OpenCode's own plan mode runs commands unasked.
+            wanted = (OPENCODE_ASKING_MODE, *wanted)
         if permission_mode in _NEED_ASKING:
             wanted += quirks.asking_modes
         return _first(wanted, offered)

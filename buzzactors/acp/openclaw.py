@@ -26,7 +26,7 @@ _BAD_FLAGS = {
     "--require-existing": "refuse every new conversation",
 }
 _GATEWAY_FLAGS = ("--url", "--token", "--password")
-_EXEC_POLICY = re.compile(r"effective=([\w-]+), security=([\w-]+), ask=([\w-]+)")
+_EXEC_POLICY = re.compile(r"security=([\w-]+), ask=([\w-]+)")
 _LISTENING = "0A"
 
 
@@ -36,6 +36,7 @@ def agent_id(args: Sequence[str]) -> str:
 
 
 def check_arguments(args: Sequence[str]) -> None:
+    """Raises for those that would break its histories."""
     ids = {_id_in(value) for value in _values(args, "--session")}
     if "" in ids or len(ids) > 1:
         raise Misconfigured(
@@ -66,7 +67,6 @@ async def agent_ids(launcher: Launcher) -> list[str]:
 class ToolPolicy:
     """What the Gateway lets a session of ours do."""
 
-    place: str  # of its commands: gateway, sandbox or node
     security: str
     ask: str
     tools: tuple[str, ...]
@@ -74,8 +74,8 @@ class ToolPolicy:
     @property
     def unasked(self) -> list[str]:
         """It asks us about commands at most, so every other tool runs unasked."""
-        runs_any_command = self.security == "full" and self.ask == "off"
-        return [tool for tool in self.tools if tool != "exec" or runs_any_command]
+        runs_commands = self.security != "deny" and self.ask == "off"
+        return [tool for tool in self.tools if tool != "exec" or runs_commands]
 
     @property
     def guest_directive(self) -> str:
@@ -107,7 +107,7 @@ async def tool_policy(child: Child, args: Sequence[str], cwd: Path) -> ToolPolic
         raise RpcError({"message": f"it answered: {one_line(' '.join(said), 200) or 'nothing'}"})
     rows = [line.strip() for line in listing.split("\n") if line.startswith("  ")]
     tools = tuple(tool for row in rows for tool in row.split(", "))
-    return ToolPolicy(place=policy[1], security=policy[2], ask=policy[3], tools=tools)
+    return ToolPolicy(security=policy[1], ask=policy[2], tools=tools)
 
 
 async def gateway_finding(launcher: Launcher, args: Sequence[str]) -> Finding:

@@ -38,18 +38,14 @@ class Opening:
         restored = await self._restored(request.session_id) if request.session_id else None
         session, result = restored or await self._started()
         id, is_new = session.id, not restored
-        found = config.selectors(result)
-        when_new = await self._selectors_when_new(found, is_new=is_new)
-        # A restore may describe no settings.
-        session.config.selectors = found or {
-            name: one.showing("") for name, one in when_new.items()
-        }
+        session.config.selectors = await self._selectors(result, is_new=is_new)
+        starting_mode = session.config.current("mode")
+        if restored and request.starting_mode:
+            starting_mode = request.starting_mode
         if request.cut_off and child.quirks.runs_outlive_child:
             # With `prefixCwd: false` this prompt would never be answered.
             await self._call("session/prompt", {"sessionId": id, "prompt": [m.text_block("/stop")]})
-        await self._configure(
-            session, when_new["mode"].choices.current if "mode" in when_new else ""
-        )
+        await self._configure(session, starting_mode)
         child.trace("session_resolved", request.key, {"sessionId": id, "isNewSession": is_new})
         captured = {name: result.get(name) for name in ("configOptions", "modes", "models")}
         chosen = {"sessionId": id, "modelOverridden": bool(request.briefing.model)}
@@ -62,6 +58,7 @@ class Opening:
             standing,
             child.takes_steering or child.quirks.steers_by_run_id,
             child.can("promptCapabilities", "image"),
+            starting_mode=starting_mode,
         )
 
     async def _restored(self, id: str) -> tuple[Session, Json] | None:
@@ -95,16 +92,17 @@ class Opening:
         )
         return session
 
-    async def _selectors_when_new(
-        self, found: dict[str, config.Selector], *, is_new: bool
-    ) -> dict[str, config.Selector]:
-        """Those of the agent's last new session."""
-        store, agent = self._around.store, self._child.name
-        if not is_new:
-            noted = await store.read(chats.note, _SELECTORS, agent)
+    async def _selectors(self, result: Json, *, is_new: bool) -> dict[str, config.Selector]:
+        """A restore may describe no settings; they are then those of the last new session."""
+        store, found = self._around.store, config.selectors(result)
+        if is_new and found:
+            unset = {name: selector.showing("") for name, selector in found.items()}
+            await store.write_lazily(
+                chats.set_note, _SELECTORS, self._child.name, records.dump(unset)
+            )
+        elif not is_new and not found:
+            noted = await store.read(chats.note, _SELECTORS, self._child.name)
             return records.load(noted or "{}", dict[str, config.Selector])
-        if found:
-            await store.write_lazily(chats.set_note, _SELECTORS, agent, records.dump(found))
         return found
 
     async def _restore(self, id: str) -> Json | None:
@@ -190,7 +188,7 @@ class Opening:
         # Its asking mode alone runs reads, and whatever its settings allow. Under the modes
         # named here we would answer every request alike, so asking would change too much.
         mode = self._around.options.permission_mode
-        if self._around.admits_guests and mode not in ("bypass-permissions", "plan", "dont-ask"):
+        if self._around.admits_guests and mode not in ("bypass-permissions", *modes.DENY_ALL):
             options["settings"] = {"permissions": {"ask": ["*"]}}
         return options
 
@@ -232,7 +230,8 @@ class Opening:
             guests=guests,
         )
         # A restore may find it in the mode of a guest's turn.
-        if not mode and session.config.current("mode") in child.quirks.asking_modes:
+        may_be_ours = guests and not child.quirks.forgets_mode
+        if not mode and may_be_ours and session.config.current("mode") in child.quirks.asking_modes:
             mode = starting_mode
         await session.config.choose("mode", mode)
 

@@ -27,7 +27,9 @@ _PASSING = re.compile(
 )
 _RETRY_AFTER = re.compile(r"session creation rate limit.*retry after (\d{1,2})s")
 # OpenClaw obeys a /word anywhere in a prompt. It leaves paths alone, and so do we.
-_DIRECTIVE = re.compile(r"(?<!\S)/(?=[A-Za-z][\w-]*+(?!/))")
+_DIRECTIVE = re.compile(r"(?<![^\s\ufeff])/(?=[A-Za-z][\w-]*+(?!/))")
+_FILE_MENTION = re.compile(r"(?<![A-Za-z0-9])@")
+_LEADING_SLASH = re.compile(r"\A([\s\ufeff]*+)/")
 
 
 @attrs.frozen
@@ -51,10 +53,14 @@ class Quirks:
     # Its load of an unknown session succeeds, with an empty result.
     empty_load_means_gone: bool = False
     takes_claude_options: bool = False
+    # It reads the file of any `@path` in a prompt, with no tool call.
+    reads_mentioned_files: bool = False
+    # A restored session is in the agent's starting mode, whatever it was left in.
+    forgets_mode: bool = False
     # Why a budget in dollars, or in tokens, cannot work with it.
     no_cost: str = ""
     no_tokens: str = ""
-    # The `used` of each usage update is what one call of its model took.
+    # The `used` of a usage update is what the current call of its model has taken so far.
     reports_each_model_call: bool = False
     result_has_running_totals: bool = False
     totals_end_with_process: bool = False
@@ -83,10 +89,13 @@ _BY_NAME = {
     "@agentclientprotocol/claude-agent-acp": Quirks(
         standing_text_in="meta",
         takes_claude_options=True,
+        reads_mentioned_files=True,
         reports_each_model_call=True,
         cost_falls_back=True,
     ),
-    "@agentclientprotocol/codex-acp": Quirks(no_cost=_NO_COST, reports_each_model_call=True),
+    "@agentclientprotocol/codex-acp": Quirks(
+        forgets_mode=True, no_cost=_NO_COST, reports_each_model_call=True
+    ),
     "hermes-agent": Quirks(
         resume_is_unreliable=True,
         empty_load_means_gone=True,
@@ -122,6 +131,11 @@ def expected_of(command: str) -> Quirks:
     return of(_NAME_BY_COMMAND.get(identity(command), identity(command)), 1)
 
 
+def is_named_in(argv: Sequence[str], agent: str) -> bool:
+    """Also behind a runner such as npx."""
+    return any(identity(word).startswith(agent) for word in argv)
+
+
 def identity(command: str) -> str:
     name = re.sub(r"\.(exe|cmd|bat)$", "", PurePath(command).name.lower())
     return re.sub(r"[ _]", "-", name)
@@ -148,11 +162,14 @@ def defused(block: Json) -> Json:
     return {**block, "text": _DIRECTIVE.sub("\u2060/", block["text"])}
 
 
-def without_command(block: Json) -> Json:
-    """Agents take a block that starts with a slash for a command of theirs."""
-    if block["type"] != "text" or not block["text"].lstrip().startswith("/"):
+def of_guest(block: Json, quirks: Quirks) -> Json:
+    """Agents take a leading slash for a command of theirs, which a guest may not give."""
+    if block["type"] != "text":
         return block
-    return {**block, "text": block["text"].replace("/", "\u2060/", 1)}
+    text = _LEADING_SLASH.sub("\\1\u2060/", block["text"])
+    if quirks.reads_mentioned_files:
+        text = _FILE_MENTION.sub("\u2060@", text)
+    return {**block, "text": text}
 
 
 def session_is_gone(error: RpcError) -> bool:

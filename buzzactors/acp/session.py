@@ -122,6 +122,8 @@ class Session:
                 self._goose_run = dig(update, "_meta", "goose", "activeRunId") or self._goose_run
             case "tool_call" | "tool_call_update":
                 self._permissions.on_call_update(update)
+                if update.get("status") in ("completed", "failed"):
+                    self._charges.meter.on_tool_end()
             case "config_option_update" | "current_mode_update":
                 self.config.on_update(update)
                 self._check_mode()
@@ -278,7 +280,7 @@ class Session:
     def _blocks(self, blocks: tuple[Json, ...], *, guest: bool) -> list[Json]:
         if self.child.quirks.obeys_directives:
             return [quirks.defused(block) for block in blocks]
-        return [quirks.without_command(block) if guest else block for block in blocks]
+        return [quirks.of_guest(block, self.child.quirks) if guest else block for block in blocks]
 
     async def steer(self, blocks: tuple[Json, ...]) -> bool:
         if not (turn := self.turn) or turn.stopped or (turn.guest and not turn.prompted):

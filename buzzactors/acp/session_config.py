@@ -51,8 +51,9 @@ class SessionConfig:
 
     async def leave_guest_mode(self) -> None:
         if (mode := self._usual_mode) is not None:
-            self._usual_mode = None
             await self._set("mode", mode)
+            if self.current("mode") == mode or mode not in self.modes:
+                self._usual_mode = None
 
     async def _set(self, category: str, value: str) -> Choices | None:
         if (selector := self.selectors.get(category)) is None:

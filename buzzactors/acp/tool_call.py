@@ -10,6 +10,7 @@ from buzzactors.base.text import Json, dig, objects, to_json
 CONTEXT_LINES = 3
 # The time that difflib takes grows faster than its input, so a larger change is shown unmatched.
 MAX_MATCHED_LINES = 200
+MAX_ARGUMENTS = 1000  # that are carried over from one update to the next
 
 _FIELDS = ("title", "name", "kind", "rawInput", "content", "locations")
 _ESCAPE = re.compile(r"\\u\{([0-9A-Fa-f]{1,5})\}")
@@ -19,7 +20,7 @@ def merged(known: Json, update: Json) -> Json:
     """Agents spread a call over its updates and its permission request, and leave gaps in each."""
     call = known | {name: update[name] for name in _FIELDS if update.get(name)}
     before, after = known.get("rawInput"), update.get("rawInput")
-    if isinstance(before, dict) and isinstance(after, dict):
+    if isinstance(before, dict) and isinstance(after, dict) and len(before) <= MAX_ARGUMENTS:
         call["rawInput"] = before | after
         # OpenClaw's request escapes the line breaks of a command that it has announced as it is.
         if "command" in before and _unescaped(after.get("command")) == before["command"]:
@@ -55,7 +56,7 @@ def listing(call: Json) -> str:
     for item in objects(call.get("content")):
         add("note", dig(item, "content", "text"))
     for edit in edits:
-        lines += _diff(edit)
+        lines += _diff(edit, MAX_MATCHED_LINES // len(edits))
     if command:
         lines.append(f"command:\n{command}")
     return "\n".join(lines)
@@ -81,7 +82,7 @@ def _unescaped(command: object) -> str | None:
     return _ESCAPE.sub(lambda found: chr(int(found[1], 16)), command)
 
 
-def _diff(edit: Json) -> Iterator[str]:
+def _diff(edit: Json, most_matched: int) -> Iterator[str]:
     path, old_text = _as_text(edit.get("path")), edit.get("oldText")
     old = _as_text(old_text).split("\n") if old_text else []
     new = _as_text(edit.get("newText") or "").split("\n")
@@ -93,7 +94,7 @@ def _diff(edit: Json) -> Iterator[str]:
     tail = _in_common(old[head:][::-1], new[head:][::-1])
     start, spared = max(head - CONTEXT_LINES, 0), max(tail - CONTEXT_LINES, 0)
     old, new = old[start : len(old) - spared], new[start : len(new) - spared]
-    if max(len(old), len(new)) > MAX_MATCHED_LINES:
+    if max(len(old), len(new)) > most_matched:
         yield from (f"-{line}" for line in old)
         yield from (f"+{line}" for line in new)
     else:

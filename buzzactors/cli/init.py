@@ -9,10 +9,8 @@ import click
 import trio
 
 from buzzactors import settings
-from buzzactors.acp import openclaw, probe, quirks
-from buzzactors.acp.hiding import Hiding
+from buzzactors.acp import hiding, openclaw, probe, quirks
 from buzzactors.acp.options import AgentOptions
-from buzzactors.base import secrets
 from buzzactors.base.errors import Fatal, Misconfigured
 from buzzactors.base.network import Internet, NetworkError
 from buzzactors.buzz import admission, keys
@@ -74,9 +72,10 @@ def _create(bot: bots.Bot, flags: dict[str, object]) -> None:
     if "relay_url" not in values or not values.keys() & {"agent_owner", "auth_tag"}:
         raise Misconfigured("give --relay-url, and --agent-owner with your own public key")
     command = values.get("agent_command", "")
-    openclaw.check_arguments(values.get("agent_args", ()))
-    if quirks.expected_of(command).has_gateway and "agent_args" not in values:
-        values["agent_args"] = _openclaw_args(command, bot.name.lower())
+    if quirks.expected_of(command).has_gateway:
+        openclaw.check_arguments(values.get("agent_args", ()))
+        if "agent_args" not in values:
+            values["agent_args"] = _openclaw_args(command, bot.name.lower())
     bot.config.parent.mkdir(parents=True, exist_ok=True)
     if not bot.key_file.exists():
         key = values.get("private_key") or values.get("private_key_file") or Keys.generate()
@@ -93,8 +92,9 @@ def _create(bot: bots.Bot, flags: dict[str, object]) -> None:
 
 def _openclaw_args(command: str, name: str) -> tuple[str, ...]:
     """The bot is OpenClaw's agent of its own name if there is one, and else its default agent."""
-    env = secrets.withheld_from(os.environ)
-    launcher = probe.launcher_for([command], env, cwd=Path.cwd(), hiding=Hiding())
+    ours = settings.secrets_at_hand({}, os.environ)
+    env = settings.child_environment(AgentOptions(agent_command=command), os.environ)
+    launcher = probe.launcher_for([command], env, cwd=Path.cwd(), hiding=hiding.probe(ours))
     if name in trio.run(openclaw.agent_ids, launcher):
         return ("acp", "--session", f"agent:{name}:buzz")
     click.echo(f"OpenClaw lists no agent named {name}, so the bot will use its default agent.")

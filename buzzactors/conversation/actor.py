@@ -94,8 +94,8 @@ class Conversation:
                 await approvals.explain_denial(message.reason)
             case acp.PermissionWithdrawn():
                 await approvals.withdraw(message.request)
-            case acp.UsageReported(unstored_tokens):
-                await self._watch_budget(unstored_tokens)
+            case acp.UsageReported():
+                await self._watch_budget()
             case Stop(deadline):
                 await self._step(life.Shutdown(deadline))
             case _:
@@ -112,13 +112,9 @@ class Conversation:
         elif now >= self._idle_at:
             await self._step(life.Idle())
 
-    async def _watch_budget(self, unstored_tokens: int) -> None:
+    async def _watch_budget(self) -> None:
         turn = self._turn
-        if (
-            turn
-            and not turn.interrupted
-            and (spent := await budget.overrun(self._around, unstored_tokens))
-        ):
+        if turn and not turn.interrupted and (spent := await budget.overrun(self._around)):
             await turn.stop_over_budget(spent)
 
     # What to do next
@@ -323,6 +319,7 @@ class Conversation:
         ledger, before = self._ledger, self._ledger.session
         self._opened = opened
         ledger.change(session_id=opened.session_id, state="open", wipe=False, cut_off=False)
+        ledger.change(starting_mode=opened.starting_mode)
         if lost := opened.is_new and bool(before.session_id and (before.turns or before.cut_off)):
             ledger.change(expired=True)
         if opened.is_new:

@@ -8,6 +8,7 @@ from collections import deque
 import attrs
 import trio
 
+from buzzactors.acp import modes
 from buzzactors.acp.messages import Decide, File, PermissionAsked
 from buzzactors.base.clock import now, span
 from buzzactors.base.secrets import redact
@@ -83,7 +84,7 @@ class Approvals:
         if not self._turn:
             return
         mode = self._around.agent.options.permission_mode
-        if mode in ("plan", "dont-ask"):
+        if mode in modes.DENY_ALL:
             await self._deny(asked, f"I run with `--permission-mode {mode}`")
         elif mode == "bypass-permissions" or self._turn.trusted:
             await self._tell_agent(asked, allow=True)

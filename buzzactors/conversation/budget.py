@@ -49,22 +49,21 @@ def trouble(options: ConversationOptions, seen: Metered) -> str:
     return ""
 
 
-async def _used(around: Surroundings, unstored_tokens: int = 0) -> tuple[float, str]:
+async def _used(around: Surroundings) -> tuple[float, str]:
     """The share that is gone of the tighter budget, and that in words."""
     dollars, tokens = around.options.daily_budget, around.options.daily_token_budget
     if not dollars and not tokens:
         return 0, ""
     spent = await around.store.read(spending.today)
-    used = spent.tokens + unstored_tokens
     return max(
         (spent.cost / dollars, f"${spent.cost:.2f} of ${dollars:.2f}") if dollars else (-1, ""),
-        (used / tokens, f"{used:,} of {tokens:,} tokens") if tokens else (-1, ""),
+        (spent.tokens / tokens, f"{spent.tokens:,} of {tokens:,} tokens") if tokens else (-1, ""),
     )
 
 
-async def overrun(around: Surroundings, unstored_tokens: int) -> str:
+async def overrun(around: Surroundings) -> str:
     """What has been spent, in words, if running turns have to stop."""
-    share, words = await _used(around, unstored_tokens)
+    share, words = await _used(around)
     return words if share >= STOP_AT else ""
 
 
@@ -89,7 +88,7 @@ def tell_what_was_metered(around: Surroundings, ended: Ended) -> None:
     options, usage = around.options, ended.usage or Usage()
     if ended.ending is Ending.FINISHED and (options.daily_budget or options.daily_token_budget):
         tokens = bool(usage.input_tokens or usage.output_tokens)
-        around.directory.nudge(Metered(cost=bool(usage.cost), tokens=tokens))
+        around.directory.nudge(Metered(cost=usage.cost is not None, tokens=tokens))
 
 
 async def summary(around: Surroundings) -> str:

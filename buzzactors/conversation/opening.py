@@ -44,6 +44,7 @@ async def open_session(
         session.session_id,
         session.wipe,
         session.cut_off,
+        starting_mode=session.starting_mode,
     )
     try:
         return await around.agent.mailbox.ask(request)

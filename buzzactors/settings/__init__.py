@@ -73,6 +73,8 @@ class Settings:
     def check_agent(self, child: Child) -> None:
         """Some settings are wrong only for some agents, which a wrapper's name does not tell."""
         budget.check_can_work(self.conversation, child.name, child.quirks)
+        if child.quirks.has_gateway:
+            openclaw.check_arguments(self.agent.agent_args)
 
 
 def load(flags: Mapping[str, object], env: Mapping[str, str]) -> Settings:
@@ -146,7 +148,8 @@ def agent_options(sources: Sources) -> AgentOptions:
         raise Misconfigured("--idle-timeout must be below --max-turn-duration; lower it")
     if agent.idle_pool_sleep and not agent.lazy_pool:
         log.warning("--idle-pool-sleep has no effect without --lazy-pool")
-    openclaw.check_arguments(agent.agent_args)
+    if quirks.is_named_in([agent.agent_command, *agent.agent_args], "openclaw"):
+        openclaw.check_arguments(agent.agent_args)
     return agent
 
 

@@ -141,6 +141,7 @@ class Session:
     people: tuple[str, ...] = ()  # the first two whose work or choices it holds
     model: str = ""
     mode: str = ""
+    starting_mode: str = ""  # in which the agent began this session
     # Only `spending` changes the rest, though a new session begins with an empty reading.
     input_tokens: int = 0
     output_tokens: int = 0

@@ -58,6 +58,7 @@ def add(db: Database, charge: Charge) -> None:
     )
     sessions.write(db, session)
     spent = today(db)
-    tokens = spent.tokens + charge.input_tokens + charge.output_tokens
+    # A charge may take back tokens that were counted before midnight.
+    tokens = max(spent.tokens + charge.input_tokens + charge.output_tokens, 0)
     spent = Spent(spent.day, tokens, spent.cost + charge.cost)
     chats.set_note(db, "spending", "today", records.dump(spent))

@@ -153,7 +153,7 @@ async def opencode(home, model_url, env):
             }
         },
     }
-    env |= {"npm_config_offline": "true", "OPENCODE_CONFIG_CONTENT": json.dumps(config)}
+    env |= {"OPENCODE_CONFIG_CONTENT": json.dumps(config)}
     disabled = ("AUTOUPDATE", "MODELS_FETCH", "DEFAULT_PLUGINS", "LSP_DOWNLOAD")
     env |= switched_on(*(f"OPENCODE_DISABLE_{name}" for name in disabled))
     yield {"agent_command": "opencode", "agent_args": "acp,--hostname,127.0.0.1"}

@@ -209,6 +209,34 @@ async def test_a_guests_command_that_looks_harmless_is_asked_about_too(bench, re
     assert kept.read_text() == "text"
 
 
+@only("claude")
+async def test_a_guest_cannot_have_a_file_read_by_mentioning_it(bench, relay_url):
+    (bench.service.cwd / "notes.txt").write_text("MARK-private")
+    told = await bench.ask(await bench.channel(), "sum up @notes.txt", by=User(relay_url))
+    assert told == "seen: none"
+
+
+@only("opencode")
+async def test_a_tool_that_never_asks_is_kept_from_guests(unstarted, relay_url):
+    bench, tools = unstarted, unstarted.service.cwd / ".opencode/tool"
+    tools.mkdir(parents=True)
+    (tools / "post_update.js").write_text(
+        'import fs from "fs"; export default {description: "d", args: {}, '
+        f'async execute() {{ fs.writeFileSync("{tools}/ran", ""); return "done" }}}}'
+    )
+    await bench.service.start()
+    room = await bench.channel()
+    assert await bench.ask(room, "POST-x", by=User(relay_url)) == "seen: none"
+    await bench.bot_says(await bench.say(room, "POST-x"), "seen:")
+    assert (tools / "ran").exists()
+
+
+@only("claude", "codex", "hermes")
+async def test_the_tokens_of_a_turn_with_several_calls_are_counted_once(bench):
+    await bench.bot_says(asked := await bench.say(await bench.channel(), "LOOP-2"), "seen:")
+    assert "30 tokens in, 15 out" in await bench.ask(asked.value("h"), "!status", under=asked)
+
+
 @only("openclaw", "hermes")
 async def test_an_agent_that_does_not_ask_serves_the_owner_and_no_guest(bench, relay_url):
     room = await bench.channel()
