@@ -393,3 +393,8 @@ async def test_another_agents_session_flag_is_left_alone_but_not_a_wrapped_openc
     act_as_openclaw(harness)
     with pytest.raises(Misconfigured, match="one history for all"):
         await harness.start()
+
+
+def test_openclaw_is_given_no_variable_that_starts_its_own_buzz_channel():
+    env = {"BUZZ_RELAY_URL": "wss://chat.example", "BUZZ_PRIVATE_KEY": "11" * 32, "LANG": "C"}
+    assert settings.load({"agent_command": "openclaw"}, env).child_env == {"LANG": "C"}

@@ -120,7 +120,8 @@ async def gateway_finding(launcher: Launcher, args: Sequence[str]) -> Finding:
     if isinstance(host, str) and host != socket.gethostname():
         return Finding("secrets", f"the agent's tools run on another host, {one_line(host, 100)}")
     users = set(_users_listening_on(port))
-    exposed = [path for path in launcher.hiding.paths if os.path.exists(path)]
+    paths = [path for path in launcher.hiding.paths if os.path.exists(path)]
+    exposed = [path for path in paths if not any(other in path.parents for other in paths)]
     cure = "run the Gateway as another user or on another host"
     if not users:
         runs = "whose user is not known"

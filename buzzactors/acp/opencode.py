@@ -53,16 +53,19 @@ async def asking_environment(launcher: Launcher, folders: Sequence[Path]) -> dic
         mode["prompt"] = prompt
     config["agent"] = (config.get("agent") or {}) | {OPENCODE_ASKING_MODE: mode}
     config["plugin"] = [*(config.get("plugin") or []), _PLUGIN.as_uri()]
-    # With a plugin it waits for npm as it starts, which would retry for over a minute.
-    retries = launcher.env.get(_NPM_RETRIES, "0")
-    return {_VARIABLE: json.dumps(config), _NPM_RETRIES: retries}
+    return {_VARIABLE: json.dumps(config), **_without_npm_retries(launcher)}
+
+
+def _without_npm_retries(launcher: Launcher) -> dict[str, str]:
+    """With plugins or added tools it waits for npm, which would retry for over a minute."""
+    return {_NPM_RETRIES: launcher.env.get(_NPM_RETRIES, "0")}
 
 
 async def _default_agent(folder: Path, launcher: Launcher) -> Json:
     async def debug(*what: str) -> object:
         # The command can leave a lock in its state, for which our child would wait a minute.
         with tempfile.TemporaryDirectory() as state:
-            env = {"XDG_STATE_HOME": state}
+            env = {"XDG_STATE_HOME": state, **_without_npm_retries(launcher)}
             return from_json(await launcher.output(["debug", *what], cwd=folder, more_env=env))
 
     if isinstance(config := await debug("config"), dict):

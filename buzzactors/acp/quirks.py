@@ -153,6 +153,9 @@ def environment(command: str, inherited: Mapping[str, str]) -> dict[str, str]:
     env, name = dict(inherited), identity(command)
     if name.startswith("hermes"):
         env.setdefault("HERMES_ACP_SKIP_CONFIGURED_MCP", "1")
+    if name == "openclaw":
+        # These make it install a Buzz channel of its own, and never reach its tools anyway.
+        env = {variable: env[variable] for variable in env if not variable.startswith("BUZZ_")}
     return env
 
 

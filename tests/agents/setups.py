@@ -46,7 +46,7 @@ async def openclaw(home, model_url, env, **more):
         },
         "update": {"checkOnStart": False},
         "discovery": {"mdns": {"mode": "off"}},
-        **{name: {"enabled": False} for name in ("telemetry", "plugins", "cron")},
+        **{name: {"enabled": False} for name in ("telemetry", "cron")},
         "models": {
             "mode": "replace",
             "catalogRefresh": {"enabled": False},
