@@ -2,6 +2,7 @@
 
 import pytest
 
+from buzzactors import settings
 from buzzactors.acp import jsonrpc, quirks
 from buzzactors.acp.messages import text_block
 from buzzactors.base import text
@@ -155,3 +156,45 @@ def test_dots_and_quotes_in_strings_and_comments_are_left_alone(tmp_path):
     file = config(tmp_path, f'a = ["""{dots}"""", ${{N}}, \'{dots}\'] # {dots} "\nb = ${{N}}')
     assert file.get("a") == [dots + '"', 1, dots]
     assert file.get("b") == 1
+
+
+def test_each_of_many_tables_is_found_on_its_line():
+    file = ConfigFile("many", text="[[a.jobs]]\n'b c' = 1 # jobs.\n" * 30_000)
+    found = [file.where(("a", "jobs", number, "b c")) for number in range(30_000)]
+    assert same(found, [f"--config many, line {line}" for line in range(2, 60_001, 2)])
+
+
+JOB = '[[jobs]]\nschedule = "* * * * *"\nchannel = "1"\nmessage = "hi"\n'
+
+
+def user_jobs(home, content):
+    (home / ".openab").mkdir()
+    (home / ".openab/jobs.toml").write_bytes(content.encode("latin-1"))
+    (home / "config.toml").write_text(
+        '[discord]\nbot_token = "MTIz.made-up.discord-token"\nowners = ["1"]\n'
+        '[cron]\nusercron_enabled = true\nusercron_path = "jobs.toml"\n'
+    )
+    loaded = settings.load({"config": str(home / "config.toml")}, {"HOME": str(home)})
+    return loaded.discord.user_jobs()
+
+
+def test_the_usercron_file_is_read_no_further_than_its_tenth_wrong_job(tmp_path):
+    jobs, complaints = user_jobs(tmp_path, JOB + "[[jobs]]\n" * 100_000)
+    assert (len(jobs), len(complaints)) == (1, 11)
+    assert "line 15: the rest is not read, since 10 jobs are wrong" in complaints[-1]
+
+
+def test_only_the_first_jobs_of_a_long_usercron_file_run(tmp_path):
+    jobs, [complaint] = user_jobs(tmp_path, JOB * 4000)
+    assert len(jobs) == 200
+    assert "line 801: the rest is not read, since there may be 200 jobs" in complaint
+
+
+@pytest.mark.parametrize(
+    ("content", "cure"),
+    [("#" * 3 * N, "shorten it"), ("\xff", "save it as UTF-8"), ("jobs = 1", "[[jobs]]")],
+    ids=["huge", "binary", "no list"],
+)
+def test_a_usercron_file_that_cannot_be_used_gets_one_complaint(tmp_path, content, cure):
+    jobs, [complaint] = user_jobs(tmp_path, content)
+    assert (jobs, complaint.endswith(cure)) == ([], True)

@@ -1,11 +1,13 @@
 """The TOML config file: `${VARIABLES}`, tables, and errors that name their line."""
 
+import bisect
 import difflib
 import json
 import re
 import tomllib
 import urllib.request
 from collections.abc import Collection, Mapping
+from functools import cached_property
 from typing import Any, TypeVar
 
 from buzzactors.base import setting as s
@@ -26,15 +28,18 @@ _STRING_OR_COMMENT = re.compile(
     re.DOTALL,
 )
 _BARE_VARIABLE = re.compile(f"{_STRING_OR_COMMENT.pattern}|{_VARIABLE.pattern}", re.DOTALL)
+_KEY_PART = re.compile(r"""(?:"([^"]*+)"|'([^']*+)'|([\w-]++))\s*+([.=\]]?)""")
 _DEEP_KEY = re.compile(rf"(?:\.[\w \t-]*+){{{MAX_KEY_PARTS}}}")
 
 
 class ConfigFile:
-    def __init__(self, name: str = "", env: Mapping[str, str] | None = None) -> None:
-        """With no name, an empty one."""
+    def __init__(
+        self, name: str = "", env: Mapping[str, str] | None = None, *, text: str | None = None
+    ) -> None:
+        """It is read from `name`, unless its text is given. With neither, it is empty."""
         self._name, self._env = name.partition("?")[0], env or {}
         try:
-            self._text = _read(name) if name else ""
+            self._text = _read(name) if text is None else text
             self._document = _parse(_BARE_VARIABLE.sub(self._fill_in, self._text))
         except (ValueError, OSError) as error:
             raise Misconfigured(f"--config {self._name}: {error}") from None
@@ -94,20 +99,30 @@ class ConfigFile:
         return tuple(self.table(group, *place, number) for number in range(len(listed)))
 
     def where(self, place: Place) -> str:
-        lines, at = self._text.split("\n"), 0
+        at = 0
         for step, following in zip(place, [*place[1:], None], strict=False):
             if isinstance(step, str):
-                pattern = re.compile(rf"[^#=]*(?<![\w-]){re.escape(step)}[\"']?\s*+[.=\]]")
-                found = [
-                    number
-                    for number in range(at, len(lines))
-                    if pattern.match(lines[number], 0, LONGEST_KEY)
-                ]
-                at = (found[following if isinstance(following, int) else 0 :] or [at])[0]
+                lines = self._lines_by_key.get(step, [])
+                index = bisect.bisect_left(lines, at)
+                if isinstance(following, int):
+                    index += following
+                if index < len(lines):
+                    at = lines[index]
         return f"--config {self._name}, line {at + 1}"
 
     def error(self, place: Place, complaint: str) -> Misconfigured:
         return Misconfigured(f"{self.where(place)}: {complaint}")
+
+    @cached_property
+    def _lines_by_key(self) -> dict[str, list[int]]:
+        """Made once, so that many calls of `where` do not each scan the file."""
+        lines: dict[str, list[int]] = {}
+        for number, line in enumerate(self._text.split("\n")):
+            keys, equals, _ = line[:LONGEST_KEY].partition("#")[0].partition("=")
+            parts = _KEY_PART.findall(keys + equals)
+            for key in {"".join(spellings) for *spellings, ending in parts if ending}:
+                lines.setdefault(key, []).append(number)
+        return lines
 
     def _expanded(self, value: Any, place: Place) -> Any:
         if isinstance(value, dict):
@@ -146,6 +161,8 @@ def _parse(text: str) -> Json:
 
 
 def _read(name: str) -> str:
+    if not name:
+        return ""
     if not name.startswith(("http://", "https://")):
         return s.file_text(name)
     with urllib.request.urlopen(name, timeout=10) as answer:

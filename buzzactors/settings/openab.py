@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 
 TABLES = ("discord", "agent", "pool", "reactions", "stt", "markdown", "cron")
 UNSUPPORTED = ("slack", "gateway")
+MAX_USER_JOBS = 200  # they are read and checked each minute, on the event loop
+MAX_COMPLAINTS = 10
 
 
 @attrs.frozen
@@ -114,24 +116,39 @@ class _UserJobs:
         if not os.path.exists(self.path):
             return [], []
         try:
-            with guarded_files.open_file(
-                Path(os.path.realpath(self.path)), self.off_limits
-            ) as file:
-                jobs, complaints = self._parse(opened := f"/dev/fd/{file.fileno()}")
+            file = ConfigFile(str(self.path), secrets.withheld_from(self.env), text=self._read())
+            return _jobs_in(file)
         except OSError as error:
             return [], [f"{self.path}: {error.strerror}"]
-        return jobs, [complaint.replace(opened, str(self.path)) for complaint in complaints]
-
-    def _parse(self, name: str) -> tuple[list[d.Job], list[str]]:
-        jobs, complaints = [], []
-        try:
-            file = ConfigFile(name, secrets.withheld_from(self.env))
-            listed = file.get("jobs", expand=False) or []
-            for number in range(len(listed) if isinstance(listed, list) else 1):
-                try:
-                    jobs.append(file.table(d.Job, "jobs", number))
-                except Misconfigured as error:
-                    complaints.append(str(error))
+        except UnicodeDecodeError:
+            return [], [f"{self.path}: the file is not UTF-8 text; save it as UTF-8"]
         except Misconfigured as error:
-            complaints.append(str(error))
-        return jobs, complaints
+            return [], [str(error)]
+
+    def _read(self) -> str:
+        with guarded_files.open_file(Path(os.path.realpath(self.path)), self.off_limits) as file:
+            data = file.read(s.MAX_TEXT_FILE + 1)
+        if len(data) > s.MAX_TEXT_FILE:
+            raise Misconfigured(f"{self.path}: the file is over 1 MiB; shorten it")
+        return data.decode("utf-8-sig")
+
+
+def _jobs_in(file: ConfigFile) -> tuple[list[d.Job], list[str]]:
+    if not isinstance(listed := file.get("jobs", expand=False) or [], list):
+        raise file.error(("jobs",), "write each as [[jobs]]")
+    jobs: list[d.Job] = []
+    complaints: list[str] = []
+    for number in range(len(listed)):
+        if number == MAX_USER_JOBS:
+            why = f"there may be {MAX_USER_JOBS} jobs; remove some"
+        elif len(complaints) == MAX_COMPLAINTS:
+            why = f"{MAX_COMPLAINTS} jobs are wrong; mend them"
+        else:
+            try:
+                jobs.append(file.table(d.Job, "jobs", number))
+            except Misconfigured as error:
+                complaints.append(str(error))
+            continue
+        complaints.append(f"{file.where(('jobs', number))}: the rest is not read, since {why}")
+        break
+    return jobs, complaints
