@@ -1,4 +1,5 @@
 import re
+from itertools import pairwise
 
 from hypothesis import given
 from hypothesis import strategies as st
@@ -50,3 +51,10 @@ def test_lines_are_the_same_wherever_reads_end(lines, step):
     assert [None if isinstance(line, Overlong) else line for line in read] == [
         line if len(line) <= 20 else None for line in lines
     ]
+
+
+@given(st.lists(st.text("ab é😀", min_size=1, max_size=20).filter(str.strip), max_size=200))
+def test_each_part_takes_all_the_short_lines_that_fit(lines):
+    parts = split("".join(line + "\n" for line in lines), 256)
+    for part, following in pairwise(parts):
+        assert len((part + following.splitlines(keepends=True)[0]).encode()) > 256

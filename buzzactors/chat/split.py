@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Iterator
 
-_LINE = re.compile(r"[^\n]*\n|[^\n]+")
+_PLAIN_LINES = re.compile(r"(?:(?![ \t]*+(?:```|~~~))[^\n]*+\n)*+")
 _FENCE = re.compile(r"[ \t]*(`{3,}(?=[^`]*$)|~{3,})(.*)", re.DOTALL)
 _LONGEST_OPENER = 100
 _JOINER = "\u200d"
@@ -35,7 +35,10 @@ def split(text: str, limit: int, encoding: str = "utf-8") -> list[str]:
             parts.append("".join(lines) + ending + closer)
         lines, used = [opener] if opener else [], size(opener)
 
-    for line in _LINE.findall(text):
+    at, room = 0, limit
+    while at < len(text):
+        line = _next_lines(text, at, room - max(used, size(opener)), encoding)
+        at += len(line)
         next_opener, next_closer = _fence_after(line, opener, closer)
         room = limit - (size("\n" + next_closer) if next_closer else 0)
         for piece in _pieces(line, room - size(opener), encoding):
@@ -48,6 +51,19 @@ def split(text: str, limit: int, encoding: str = "utf-8") -> list[str]:
     return [part for part in parts if part.strip()]
 
 
+def _next_lines(text: str, at: int, room: int, encoding: str) -> str:
+    """All the lines that fit, up to a fence, since one at a time is slow; or else one line."""
+    if (plain := _PLAIN_LINES.match(text, at, at + max(room, 0))) and plain[0]:
+        fits = _fitting(plain[0], room, encoding)
+        if end := fits.rfind("\n") + 1:
+            return fits[:end]
+    return text[at : text.find("\n", at) + 1 or len(text)]
+
+
+def _fitting(text: str, room: int, encoding: str) -> str:
+    return text.encode(encoding)[:room].decode(encoding, "ignore")
+
+
 def _fence_after(line: str, opener: str, closer: str) -> tuple[str, str]:
     found = len(line) <= _LONGEST_OPENER and _FENCE.match(line)
     if found and not opener:
@@ -58,9 +74,12 @@ def _fence_after(line: str, opener: str, closer: str) -> tuple[str, str]:
 
 
 def _pieces(line: str, room: int, encoding: str) -> Iterator[str]:
+    if 4 * len(line) <= room:  # no character takes more bytes
+        yield line
+        return
     start = 0
     while start < len(line):
-        fits = line[start : start + room].encode(encoding)[:room].decode(encoding, "ignore")
+        fits = _fitting(line[start : start + room], room, encoding)
         end = start + len(fits)
         if end < len(line):
             end = line.rfind(" ", start + len(fits) // 2, end) + 1 or _between_glyphs(
