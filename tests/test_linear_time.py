@@ -32,17 +32,33 @@ def test_only_our_tags_are_escaped_however_long_the_blank_before_them():
 
 @pytest.mark.parametrize(
     ("style", "header", "first_row"),
-    [("code", "a|" * 50_000, "b|"), ("code", "a|b", "b|" * 50_000), ("bullets", "a" * N + "|", "")],
+    [
+        ("code", "a|" * 50_000, "b|"),
+        ("code", "a|b", "b|" * 50_000),
+        ("bullets", "a" * 50_000 + "|", ""),
+    ],
     ids=["wide header", "wide row", "long header"],
 )
 def test_a_table_that_would_grow_too_much_is_left_as_written(style, header, first_row):
-    table = f"{header}\n-|-\n{first_row or 'b|'}\n" + "b|\n" * 50_000
+    table = f"{header}\n-|-\n{first_row or 'b|'}\n" + "b|\n" * 4000
     assert same(with_tables(table, style), table)
 
 
 def test_bullets_skip_the_columns_that_a_row_lacks():
-    table = "a|" * 200_000 + "\n-|-" + "\nb|" * 50_000
-    assert same(with_tables(table, "bullets"), "\n\n".join(["• a: b"] * 50_000))
+    table = "a|" * 200_000 + "\n-|-" + "\nb|" * 4000
+    assert same(with_tables(table, "bullets"), "\n\n".join(["• a: b"] * 4000))
+
+
+@pytest.mark.parametrize("style", ["code", "bullets"])
+@pytest.mark.parametrize("rows", ["a|b\n" * 5000, "a" * N + "|b\n"], ids=["rows", "text"])
+def test_a_huge_table_is_left_as_written_and_the_next_is_laid_out(style, rows):
+    huge, small = "a|b\n-|-\n" + rows + "\n", "a|b\n-|-\nc|d"
+    assert same(with_tables(huge + small, style), huge + with_tables(small, style))
+
+
+def test_the_tables_of_an_answer_share_the_limit_on_rows():
+    answer = ("a|b\n-|-\n" + "c|d\n" * 1999 + "\n") * 10
+    assert same(with_tables(answer, "code").count("```"), 4)
 
 
 def test_many_small_tables_share_one_allowance():
@@ -63,7 +79,7 @@ def test_a_line_that_is_almost_a_rule_makes_no_table(unit):
 
 @pytest.mark.parametrize("unit", ["[", "[a](", "* ", "~"])
 def test_markup_that_never_closes_stays_in_its_cell(unit):
-    cell = (unit * (N // len(unit))).strip()
+    cell = (unit * (400_000 // len(unit))).strip()
     assert same(with_tables(f"a|b\n-|-\n|{cell}", "code").count(cell), 1)
 
 

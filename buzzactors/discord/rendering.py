@@ -16,6 +16,8 @@ MAX_TOOL_LINES = 20
 # Padding and repeated headers cost rows times columns. So an answer's tables together may take
 # this many times its length, and this many characters more.
 TABLE_GROWTH, TABLE_ALLOWANCE = 3, 100_000
+# Laying out more than this, in all of an answer's tables, would hold up the event loop.
+MAX_TABLE_ROWS, MAX_TABLE_TEXT = 5000, 500_000
 
 _FENCE = re.compile(r"\s*(`{3,}|~{3,})")
 _RULE = re.compile(r"\|?(\s*:?-+:?\s*\|)*\s*:?-+:?\s*\|?")
@@ -61,19 +63,23 @@ def _tool_lines(tools: Sequence[Tool], display: str, *, most: int) -> list[str]:
 
 
 def with_tables(text: str, style: str) -> str:
-    """Discord has no tables. Code is left alone, and so is a table that would grow too much."""
+    """Discord has no tables. Code is left alone, and so is a table that is or gets too large."""
     if style == "off" or "|" not in text:
         return text
     lines, result, fence, at = text.split("\n"), [], "", 0
     room = TABLE_GROWTH * len(text) + TABLE_ALLOWANCE
+    rows_left, text_left = MAX_TABLE_ROWS, MAX_TABLE_TEXT
     while at < len(lines):
         end, rule = at + 1, lines[at + 1].strip() if at + 1 < len(lines) else ""
         if found := _FENCE.match(lines[at]):
             fence = "" if fence and found[1].startswith(fence) else fence or found[1]
         elif not fence and "|" in lines[at] and "|" in rule and _RULE.fullmatch(rule):
             end = next((n for n in range(at + 2, len(lines)) if "|" not in lines[n]), len(lines))
-            rows = [_cells(line) for line in (lines[at], *lines[at + 2 : end])]
-            table = _as_code(rows, room) if style == "code" else _as_bullets(rows, room)
+            written, table = [lines[at], *lines[at + 2 : end]], None
+            if len(written) <= rows_left and (length := sum(map(len, written))) <= text_left:
+                rows_left, text_left = rows_left - len(written), text_left - length
+                rows = [_cells(line) for line in written]
+                table = _as_code(rows, room) if style == "code" else _as_bullets(rows, room)
             if table is None:
                 result += lines[at:end]
             else:
