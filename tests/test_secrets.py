@@ -14,7 +14,8 @@ import pytest
 import trio
 
 from buzzactors import settings
-from buzzactors.acp.hiding import Hiding
+from buzzactors.acp import ssh_config
+from buzzactors.acp.hiding import Hiding, Way
 from buzzactors.base import guarded_files
 from buzzactors.buzz.keys import Keys
 from buzzactors.testing.live import LiveService
@@ -313,6 +314,50 @@ def test_ssh_accepts_the_files_that_the_systems_configuration_includes(user):
     (etc / "nested").write_text("Port 2222\n")
     user.options.append(f"bind={etc}:/etc/ssh")
     assert "port 2222\n" in user.probe("ssh -G git.invalid", BUZZ_ACP_BOT="mo").outputs[0]
+
+
+def test_each_launch_looks_anew_for_the_files_that_ssh_includes(monkeypatch):
+    hiding = Hiding(Way.USER_NAMESPACE)
+    hiding.wrap([])
+    monkeypatch.setattr(ssh_config, "files_of_root", lambda: [Path("/late.conf")])
+    assert "adopt=/late.conf" in hiding.wrap([])
+
+
+@pytest.mark.parametrize(("name", "number"), [("/dev/stdin", 0), ("/dev/fd/7", 7)])
+def test_a_key_file_given_as_a_descriptor_is_hidden_with_the_rest(user, name, number):
+    user.write("vault/key", KEY.nsec)
+    probed = user.probe(
+        "cd; cat vault/key; ls .config/buzzactors",
+        under=["sh", "-c", f'exec "$@" {number}< ~/vault/key', "sh"],
+        BUZZ_ACP_PRIVATE_KEY_FILE=name,
+    )
+    assert (probed.outputs, probed.guest_obstacle) == ([""], "")
+
+
+def test_a_path_that_cannot_be_covered_is_named_and_the_rest_stay_hidden(user):
+    # A descriptor from outside the namespace cannot be mounted on.
+    odd = "secrets.SecretPath(Path('/dev/stdin'), holds_tokens=True)"
+    script = "import attrs; from pathlib import Path" + PROBE.replace(
+        "probe(loaded.secrets",
+        f"probe(attrs.evolve(loaded.secrets, paths=(*loaded.secrets.paths, {odd}))",
+    )
+    command = ["sh", "-c", 'exec "$@" < /dev/null', "sh", sys.executable, "-c", script]
+    done = user.run(*command, "ls ~/.config/buzzactors", BUZZ_ACP_BOT="mo")
+    probed = Probed(*json.loads(done.stdout))
+    assert probed.outputs == [""]
+    assert "/dev/stdin cannot be covered" in probed.guest_obstacle
+    assert "namespace" not in probed.guest_obstacle
+
+
+def test_a_state_directory_named_through_a_parent_is_found_as_the_system_finds_it(user):
+    user.write("deep/st/notes", "the state")
+    (user.home / "deep/er").mkdir()
+    (user.home / "work/link").symlink_to("../deep/er")
+    probed = user.probe(
+        "ls ~/deep/st; mv link renamed", BUZZ_ACP_BOT="mo", BUZZ_ACP_STATE_DIR="link/../st"
+    )
+    assert probed.outputs == [""]
+    assert f" {user.home}/deep/st " in probed.found
 
 
 def test_the_child_gets_the_same_environment_signals_and_descriptors(user):

@@ -15,7 +15,7 @@ from buzzactors.acp import ssh_config
 from buzzactors.base import secrets
 from buzzactors.base.errors import Misconfigured
 from buzzactors.base.finding import Finding
-from buzzactors.base.secrets import SecretPath, Secrets
+from buzzactors.base.secrets import Exposure, SecretPath, Secrets
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +42,7 @@ class Hiding:
     obstacle: str = ""  # why no namespace hides them
     turned_off: bool = False
     handed_over: tuple[str, ...] = ()  # the settings that give the agent a token on purpose
+    exposures: tuple[Exposure, ...] = ()  # why single paths are exposed
     _handles: tuple[int, ...] = ()  # they follow what is hidden if it is moved
     _extras: tuple[str, ...] = ()  # further arguments of the script
 
@@ -73,6 +74,8 @@ class Hiding:
         if self.way is Way.NONE:
             return list(argv)
         words = [f"way={self.way.value}", *(f"hide={path}" for path in self.hidden), *self._extras]
+        if self.way is Way.USER_NAMESPACE:
+            words += [f"adopt={path}" for path in ssh_config.files_of_root()]
         for handle in self._handles:
             if (status := os.fstat(handle)).st_nlink:
                 path = os.readlink(f"/proc/self/fd/{handle}")
@@ -86,7 +89,9 @@ class Hiding:
         if self.turned_off:
             return Finding("secrets", "the agent can read them, as --no-hide-secrets says")
         state = f"the bot's state in {_listed(self.exposed_state)}"
-        since = f", since {self.obstacle}" if self.obstacle else ""
+        reasons = [self.obstacle, *(exposure.why for exposure in self.exposures)]
+        since = f", since {' and '.join(filter(None, reasons))}" if any(reasons) else ""
+        own_cures = list(dict.fromkeys(exposure.cure for exposure in self.exposures))
         if self.exposed_tokens:
             found = f"the agent can read a key or token in {_listed(self.exposed_tokens)}"
             if self.exposed_state:
@@ -96,12 +101,13 @@ class Hiding:
                 cures.insert(0, "allow user namespaces")
             if any(path.name == "cmdline" for path in self.exposed_tokens):
                 cures.insert(0, "keep keys and tokens off the command line")
-            return Finding("secrets", found + since, ", ".join(cures))
+            return Finding("secrets", found + since, ", ".join(own_cures + cures))
         hidden = _listed([path for path in self.hidden if os.path.exists(path)])
         if self.exposed_state:
+            cure = ", ".join(own_cures) or "allow user namespaces"
             found = (
                 f"the key and tokens are out of the agent's reach, but not {state}{since}; "
-                "allow user namespaces to hide that too"
+                f"{cure} to hide that too"
             )
         elif hidden:
             by = "Landlock" if self.way is Way.LANDLOCK else "a namespace"
@@ -130,29 +136,45 @@ def probe(ours: Secrets, *, turned_off: bool = False) -> Hiding:
         return attrs.evolve(hiding, exposed_tokens=(*hiding.exposed_tokens, process))
     for secret in ours.paths:
         _check_not_locked(secret.path)
-    hiding = _in_namespace(ours)
-    if not (refusal := _try(hiding)):
-        _check_work_stays_visible(ours)
-        for secret in ours.paths:
-            if secret.make:
-                _make_folder(secret.path)
-        return _holding(_with_exposed(hiding, ours, _in_processes("cmdline")))
-    return _with_landlock(ours, obstacle=f"this system refuses a namespace ({refusal})")
+    to_cover = [secret for secret in ours.paths if not secret.exposure]
+    failure = _try(_in_namespace(to_cover))
+    if failure and (refusal := _try(_in_namespace([]))):
+        return _with_landlock(ours, obstacle=f"this system refuses a namespace ({refusal})")
+    _check_work_stays_visible(to_cover, ours)
+    if failure:
+        ours = attrs.evolve(ours, paths=tuple(map(_tried_alone, ours.paths)))
+        to_cover = [secret for secret in ours.paths if not secret.exposure]
+        if failure := _try(_in_namespace(to_cover)):
+            return _with_landlock(ours, obstacle=f"covering them fails ({failure})")
+    for secret in to_cover:
+        if secret.make:
+            _make_folder(secret.path)
+    left = [secret for secret in ours.paths if secret.exposure]
+    return _holding(
+        _with_exposed(_in_namespace(to_cover), ours, [*left, *_in_processes("cmdline")])
+    )
 
 
-def _in_namespace(ours: Secrets) -> Hiding:
-    paths = tuple(secret.path for secret in ours.paths)
+def _tried_alone(secret: SecretPath) -> SecretPath:
+    """One path that cannot be covered must not cost the others their cover."""
+    if secret.exposure or not (failure := _try(_in_namespace([secret]))):
+        return secret
+    why = f"{secret.path} cannot be covered ({failure})"
+    return attrs.evolve(secret, exposure=Exposure(why, f"use another place than {secret.path}"))
+
+
+def _in_namespace(to_cover: Sequence[SecretPath]) -> Hiding:
+    paths = tuple(secret.path for secret in to_cover)
     entries = dict.fromkeys(entry for path in paths for entry in _entries_on_the_way(path))
     extras = [f"pin={entry}" for entry in entries if _can_change(entry.parent)]
     if os.geteuid() == 0:
         return Hiding(Way.MOUNT_NAMESPACE, paths, extras=tuple(extras))
-    extras += [f"adopt={path}" for path in ssh_config.files_of_root()]
     return Hiding(Way.USER_NAMESPACE, paths, extras=tuple(extras))
 
 
 def _with_landlock(ours: Secrets, obstacle: str) -> Hiding:
     """Landlock also closes the environment and memory of every process outside it."""
-    free = [secret for secret in ours.paths if _landlock_costs_nothing(secret.path, ours)]
+    free = [s for s in ours.paths if not s.exposure and _landlock_costs_nothing(s.path, ours)]
     environments, arguments = _in_processes("environ"), _in_processes("cmdline")
     hiding = Hiding(Way.LANDLOCK, tuple(secret.path for secret in free), obstacle=obstacle)
     if not (environments or any(_is_reachable(secret.path) for secret in free)) or _try(hiding):
@@ -191,6 +213,7 @@ def _with_exposed(hiding: Hiding, ours: Secrets, left: Sequence[SecretPath]) -> 
             s.path for s in left if not s.holds_tokens and (s.in_use or _is_reachable(s.path))
         ),
         handed_over=ours.handed_over,
+        exposures=tuple(s.exposure for s in left if s.exposure),
     )
 
 
@@ -213,8 +236,8 @@ def _check_not_locked(path: Path) -> None:
         raise Misconfigured(f"{path} cannot be looked for, to hide it; run `chmod u+x {nearest}`")
 
 
-def _check_work_stays_visible(ours: Secrets) -> None:
-    for secret in ours.paths:
+def _check_work_stays_visible(to_cover: Sequence[SecretPath], ours: Secrets) -> None:
+    for secret in to_cover:
         if needed := _needed_inside(secret.path, ours):
             raise Misconfigured(
                 f"{secret.path} is hidden from the agent, which needs {needed}; "

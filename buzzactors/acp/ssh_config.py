@@ -1,6 +1,7 @@
 """Finds the files of root's that ssh reads only if root or the user owns them.
 
 In a user namespace root's files seem to be nobody's, and ssh stops with "Bad owner".
+This runs at each launch, on files that the agent may write, so its work is bounded.
 """
 
 import glob
@@ -8,10 +9,11 @@ import os
 import pwd
 import stat
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 SYSTEM_CONFIG = Path("/etc/ssh/ssh_config")
-_MAX_FILES = 256
+_MAX_FILES, _MAX_PATTERNS, _MAX_TEXT = 256, 64, 2**18
 
 
 def files_of_root() -> list[Path]:
@@ -22,23 +24,38 @@ def files_of_root() -> list[Path]:
 
 
 def _with_included(config: Path) -> list[Path]:
-    found = [config]
+    found, patterns_left, text_left = [config], _MAX_PATTERNS, _MAX_TEXT
     for path in found:
-        for pattern in _include_patterns(path):
-            matches = map(Path, glob.glob(str(config.parent / os.path.expanduser(pattern))))
-            found += [match for match in matches if match not in found]
+        text = _read(path, text_left)
+        patterns = _include_patterns(text)[:patterns_left]
+        patterns_left, text_left = patterns_left - len(patterns), text_left - len(text)
+        for pattern in patterns:
+            whole = config.parent / os.path.expanduser(pattern)
+            # Wildcards on many levels could walk the whole disk.
+            if sum(map(glob.has_magic, whole.parts)) > 1 and not _passes_as_roots(path):
+                continue
+            matches = map(Path, islice(glob.iglob(str(whole)), _MAX_FILES))
+            known = set(found)
+            found += [match for match in matches if match not in known]
             if len(found) > _MAX_FILES:
                 return found
     return found
 
 
-def _include_patterns(path: Path) -> list[str]:
-    patterns: list[str] = []
+def _read(path: Path, most: int) -> str:
     with suppress(OSError):
-        for line in path.read_text(errors="replace").splitlines() if path.is_file() else ():
-            keyword, *words = line.replace("=", " ", 1).split() or [""]
-            if keyword.lower() == "include":
-                patterns += [word.strip('"') for word in words if "\0" not in word]
+        if path.is_file():
+            with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+                return os.fsdecode(file.read(most) or b"")
+    return ""
+
+
+def _include_patterns(text: str) -> list[str]:
+    patterns: list[str] = []
+    for line in text.splitlines():
+        keyword, *words = line.replace("=", " ", 1).split() or [""]
+        if keyword.lower() == "include":
+            patterns += [word.strip('"') for word in words if "\0" not in word]
     return patterns
 
 

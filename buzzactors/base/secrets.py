@@ -14,12 +14,21 @@ _known: set[str] = set()
 
 
 @attrs.frozen
+class Exposure:
+    """Why one secret is within the agent's reach, even where the others are hidden."""
+
+    why: str
+    cure: str
+
+
+@attrs.frozen
 class SecretPath:
     path: Path
     holds_tokens: bool = False  # if not, it holds state
     make: bool = False  # a folder that is made now if it is missing
     in_use: bool = False  # it will hold something, even if it does not yet
     socket: Path | None = None  # the control socket in it
+    exposure: Exposure | None = None
 
 
 @attrs.frozen

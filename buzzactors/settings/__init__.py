@@ -125,10 +125,11 @@ def secrets_at_hand(flags: Mapping[str, object], env: Mapping[str, str]) -> Secr
 
 def _with_secrets(loaded: Settings, sources: Sources, config: str) -> Settings:
     shared = bool(loaded.buzz and loaded.buzz.share_key)
+    state_dir = secret_paths.normalised(loaded.state_dir)
     ours = secret_paths.find(
         _with_key(sources),
         config=config,
-        state_dir=loaded.state_dir,
+        state_dir=state_dir,
         work=loaded.folders,
         given_to_agent={
             "--share-key" if shared else "[agent]": loaded.child_env,
@@ -136,7 +137,7 @@ def _with_secrets(loaded: Settings, sources: Sources, config: str) -> Settings:
         },
     )
     discord = loaded.discord and openab.kept_from(ours, loaded.discord)
-    return attrs.evolve(loaded, secrets=ours, discord=discord)
+    return attrs.evolve(loaded, state_dir=state_dir, secrets=ours, discord=discord)
 
 
 def agent_options(sources: Sources) -> AgentOptions:
