@@ -16,7 +16,7 @@ import trio
 from buzzactors import settings
 from buzzactors.acp import ssh_config
 from buzzactors.acp.hiding import Hiding, Way
-from buzzactors.base import guarded_files
+from buzzactors.base import guarded_files, secrets
 from buzzactors.buzz.keys import Keys
 from buzzactors.testing.live import LiveService
 from tests import as_user
@@ -263,6 +263,95 @@ def test_each_file_with_a_token_is_hidden_and_all_else_is_as_before(user):
     ).outputs
     assert secret == ""
     assert rest == f"notesthe group's{as_user.USER if IS_ROOT else os.getuid()}\n"
+
+
+def test_a_file_that_holds_the_key_is_hidden_under_any_name(user):
+    names = ["work/mo.key", "work/start.sh", "work/config.toml.bak", "work/odd", ".env", "memo"]
+    for name in names:
+        user.write(name, f"KEY={KEY.nsec}")
+    user.write("work/compose.yaml", "no key")
+    probed = user.probe(f"cd; cat {' '.join(names)} work/compose.yaml", BUZZ_PRIVATE_KEY=KEY.nsec)
+    assert (probed.outputs, probed.guest_obstacle) == (["no key"], "")
+
+
+@pytest.mark.parametrize(("count", "size", "most"), [(2000, 1, 500), (40, 2**18, 16)])
+def test_a_huge_folder_is_searched_in_part_and_likely_names_first(
+    home, monkeypatch, count, size, most
+):
+    for number in range(count):
+        (home / f"work/{number}").write_text("x" * size)
+    (key := home / "work/z.key").write_text(KEY.nsec)
+    read, original = [], secrets.found_in_file
+    monkeypatch.setattr(secrets, "found_in_file", lambda *a: read.append(a) or original(*a))
+    monkeypatch.chdir(home / "work")
+    loaded = settings.load({}, {"BUZZ_PRIVATE_KEY": KEY.nsec})
+    assert key in [secret.path for secret in loaded.secrets.paths]
+    assert len([path for path, *_ in read if path.parent == key.parent]) <= most
+
+
+@pytest.mark.parametrize("name", [".bashrc", ".claude.json", "work/wrapper", "work/script"])
+def test_what_the_agent_needs_is_reported_as_exposed_and_not_blanked(user, name):
+    user.write("work/wrapper", "").chmod(0o755)
+    path = user.write(name, KEY.nsec)
+    probed = user.probe(
+        f"cat {path}; ls ~/.config/buzzactors",
+        BUZZ_ACP_BOT="mo",
+        BUZZ_ACP_AGENT_COMMAND="./wrapper",
+        BUZZ_ACP_AGENT_ARGS="script",
+    )
+    assert probed.outputs == [KEY.nsec]
+    assert f"; take the key or token out of {path}, " in probed.guest_obstacle
+
+
+def test_a_link_with_a_profiles_name_uncovers_nothing(user):
+    (user.home / ".zshrc").symlink_to(user.write("work/copy", KEY.nsec))
+    probed = user.probe("cat copy ~/.zshrc", BUZZ_ACP_BOT="mo")
+    assert (probed.outputs, probed.guest_obstacle) == ([""], "")
+
+
+def test_the_usual_folders_are_hidden_beside_those_that_xdg_names(user):
+    user.write("xdg/config/buzzactors/bo.key", "a key")
+    user.write("xdg/state/buzzactors/bo/notes", "the state")
+    probed = user.probe(
+        "find ~ -type f",
+        BUZZ_PRIVATE_KEY=KEY.nsec,
+        XDG_CONFIG_HOME=user.home / "xdg/config",
+        XDG_STATE_HOME=user.home / "xdg/state",
+    )
+    assert probed.outputs == [""]
+
+
+def test_what_a_hidden_folder_links_to_is_hidden_unless_the_agent_needs_it(user):
+    for link, target in {
+        ".config/buzzactors/bo.key": user.write("dot/bo.key", "a key"),
+        ".local/state/buzzactors/bo": user.write("data/bo/notes", "the state").parent,
+        ".local/state/buzzactors/mo/more": user.write("data/more", "the state"),
+        ".config/buzzactors/work": user.write("work/notes", "notes").parent,
+        ".config/buzzactors/off.toml": "/dev/null",
+    }.items():
+        (user.home / link).symlink_to(target)
+    script = "cd; cat dot/* data/more work/notes; ls data/bo; echo x > /dev/null"
+    assert user.probe(script, BUZZ_ACP_BOT="mo").outputs == ["notes"]
+
+
+@pytest.mark.parametrize("how", ["path", "search", "link", "table", "flag"])
+def test_a_program_in_a_hidden_folder_is_refused_by_name(user, how):
+    (program := user.write(".config/buzzactors/tool", "#!/bin/sh")).chmod(0o755)
+    flags, env = ["--agent-command", "true"], {}
+    if how == "link":
+        program.unlink()
+        program.symlink_to(shutil.which("true"))
+    if how == "search":
+        flags, env = ["--agent-command", "tool"], {"PATH": program.parent}
+    elif how == "table":
+        user.write(".config/buzzactors/mo.toml", f'[mcp_servers.x]\ncommand = "{program}"')
+    elif how == "flag":
+        flags += ["--mcp-command", program]
+    else:
+        flags = ["--agent-command", program]
+    done = user.cli("run", "--bot", "mo", "--relay-url", "ws://127.0.0.1:1", *flags, **env)
+    assert done.returncode == 78
+    assert f"is hidden from the agent, which needs {program}" in done.stderr
 
 
 def test_root_keeps_other_users_files(root):

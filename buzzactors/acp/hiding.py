@@ -241,14 +241,21 @@ def _check_work_stays_visible(to_cover: Sequence[SecretPath], ours: Secrets) -> 
         if needed := _needed_inside(secret.path, ours):
             raise Misconfigured(
                 f"{secret.path} is hidden from the agent, which needs {needed}; "
-                "keep --state-dir and the bots' settings apart from its work, "
+                "keep --state-dir and the bots' settings apart from its work and programs, "
                 "or give --no-hide-secrets"
             )
 
 
 def _needed_inside(folder: Path, ours: Secrets) -> Path | None:
-    needed = (*ours.work, _SCRIPT, Path(sys.executable))
-    return next((path for path in needed if _real(path).is_relative_to(_real(folder))), None)
+    hidden = _real(folder)
+    for path in (*ours.work, *ours.programs, _SCRIPT, Path(sys.executable)):
+        if _real(path).is_relative_to(hidden):
+            return path
+    for program in ours.programs:
+        # A link to it is lost with the folder that holds the link.
+        if any(entry.is_relative_to(hidden) for entry in _entries_on_the_way(program)):
+            return program
+    return None
 
 
 def _landlock_costs_nothing(path: Path, ours: Secrets) -> bool:

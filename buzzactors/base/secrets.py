@@ -1,6 +1,7 @@
 """Keeps keys and tokens out of logs and chat, and out of reach of the agent's tools."""
 
 import ctypes
+import os
 import re
 import sys
 from collections.abc import Mapping
@@ -9,7 +10,7 @@ from pathlib import Path
 import attrs
 
 _PR_SET_DUMPABLE = 4
-_MAX_FILE = 2**21
+MAX_FILE = 2**21
 _known: set[str] = set()
 
 
@@ -35,6 +36,7 @@ class SecretPath:
 class Secrets:
     paths: tuple[SecretPath, ...] = ()
     work: tuple[Path, ...] = ()  # folders that the agent must keep
+    programs: tuple[Path, ...] = ()  # its own, and its MCP servers'
     handed_over: tuple[str, ...] = ()  # the settings that give the agent a token on purpose
 
 
@@ -47,11 +49,21 @@ def appears_in(text: str) -> bool:
 
 
 def appear_in_file(path: Path) -> bool:
+    return bool(found_in_file(path))
+
+
+def found_in(data: bytes) -> set[str]:
+    text = data.decode("latin-1").lower()
+    return {secret for secret in _known if secret in text}
+
+
+def found_in_file(path: Path, most: int = MAX_FILE) -> set[str]:
     try:
-        with path.open("rb") as file:
-            return appears_in(file.read(_MAX_FILE).decode("latin-1").lower())
+        # The agent may have swapped it for a pipe, which must not hold up the start.
+        with open(path, "rb", opener=lambda n, flags: os.open(n, flags | os.O_NONBLOCK)) as file:
+            return found_in(file.read(most) or b"")
     except OSError:
-        return False
+        return set()
 
 
 def withheld_from(env: Mapping[str, str]) -> dict[str, str]:

@@ -126,11 +126,17 @@ def secrets_at_hand(flags: Mapping[str, object], env: Mapping[str, str]) -> Secr
 def _with_secrets(loaded: Settings, sources: Sources, config: str) -> Settings:
     shared = bool(loaded.buzz and loaded.buzz.share_key)
     state_dir = secret_paths.normalised(loaded.state_dir)
+    servers = [server for server in loaded.conversation.mcp_servers if "command" in server]
+    commands = [loaded.argv, *([server["command"], *server["args"]] for server in servers)]
+    if loaded.buzz and loaded.buzz.mcp_command:
+        commands.append([loaded.buzz.mcp_command])
     ours = secret_paths.find(
         _with_key(sources),
         config=config,
         state_dir=state_dir,
         work=loaded.folders,
+        commands=commands,
+        agent_env=loaded.child_env,
         given_to_agent={
             "--share-key" if shared else "[agent]": loaded.child_env,
             "[mcp_servers]": loaded.conversation.mcp_servers,

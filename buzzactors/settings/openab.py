@@ -99,7 +99,7 @@ def kept_from(ours: Secrets, options: d.DiscordOptions) -> d.DiscordOptions:
     if not isinstance(jobs := options.user_jobs, _UserJobs):
         return options
     paths = [secret.path for secret in ours.paths]
-    off_limits = [] if any(map(jobs.path.is_relative_to, paths)) else paths
+    off_limits = [] if any(path in jobs.path.parents for path in paths) else paths
     return attrs.evolve(options, user_jobs=attrs.evolve(jobs, off_limits=off_limits))
 
 
