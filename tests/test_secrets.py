@@ -354,6 +354,58 @@ def test_a_program_in_a_hidden_folder_is_refused_by_name(user, how):
     assert f"is hidden from the agent, which needs {program}" in done.stderr
 
 
+GIT = "git -c user.name=test -c user.email=test@example.invalid"
+COMMIT = f"git init -q; git add -A; {GIT} commit -qm first"
+
+
+@pytest.mark.parametrize("name", [".env", "config.toml"])
+def test_a_tracked_file_with_a_token_is_reported_and_is_not_committed_empty(account, name):
+    account.write("work/config.toml", DISCORD.replace(TOKEN, "${TOKEN}"))
+    path = account.write(f"work/{name}", DISCORD)
+    account.run("sh", "-c", COMMIT)
+    probed = account.probe("git status --short; ls ~/.config/buzzactors", TOKEN=TOKEN)
+    assert probed.outputs == [""]
+    assert f"since git tracks {path}; untrack {path} and change the token" in probed.guest_obstacle
+
+
+def test_the_agent_does_not_uncover_a_file_by_committing_its_cover(user):
+    user.write("work/.env", KEY.nsec)
+    user.probe(COMMIT, BUZZ_ACP_BOT="mo")
+    probed = user.probe("git ls-files; cat .env", BUZZ_ACP_BOT="mo")
+    assert (probed.outputs, probed.guest_obstacle) == ([".env\n"], "")
+
+
+def test_a_file_stays_covered_if_git_has_only_some_of_its_tokens(user):
+    user.write("work/.env", TOKEN)
+    user.run("sh", "-c", COMMIT)
+    user.write("work/.env", f"{TOKEN} {KEY.nsec}")
+    user.write(".config/buzzactors/mo.toml", DISCORD)
+    probed = user.probe("cat .env", BUZZ_ACP_BOT="mo")
+    assert probed.outputs == [""]
+    assert "git tracks" in probed.guest_obstacle
+
+
+def test_asking_git_runs_none_of_the_repositorys_programs(user):
+    user.write("work/.env", KEY.nsec)
+    monitor = user.write("monitor", f"#!/bin/sh\ntouch {user.home}/ran")
+    monitor.chmod(0o755)
+    user.run("sh", "-c", f"{COMMIT}; git config core.fsmonitor {monitor}")
+    assert "git tracks" in user.probe(BUZZ_ACP_BOT="mo").guest_obstacle
+    assert not (user.home / "ran").exists()
+
+
+def test_git_is_asked_only_about_a_secret_in_a_repository_and_sees_no_secret(user):
+    git = user.write("bin/git", f"#!/bin/sh\ncd {user.home}; cat work/.env > seen")
+    git.chmod(0o755)
+    env = {"BUZZ_ACP_BOT": "mo", "PATH": f"{git.parent}:{os.environ['PATH']}"}
+    (user.home / "work/.git").mkdir()
+    user.probe(**env)
+    assert not (user.home / "seen").exists()
+    user.write("work/.env", KEY.nsec)
+    user.probe(**env)
+    assert (user.home / "seen").read_text() == ""
+
+
 def test_root_keeps_other_users_files(root):
     (theirs := root.write("theirs", "private")).chmod(0o600)
     os.chown(theirs, os.stat(theirs).st_uid or as_user.USER, -1)
