@@ -327,11 +327,13 @@ def test_what_a_hidden_folder_links_to_is_hidden_unless_the_agent_needs_it(user)
         ".local/state/buzzactors/bo": user.write("data/bo/notes", "the state").parent,
         ".local/state/buzzactors/mo/more": user.write("data/more", "the state"),
         ".config/buzzactors/work": user.write("work/notes", "notes").parent,
+        ".config/buzzactors/script": user.write("script", ", script"),
         ".config/buzzactors/off.toml": "/dev/null",
     }.items():
         (user.home / link).symlink_to(target)
-    script = "cd; cat dot/* data/more work/notes; ls data/bo; echo x > /dev/null"
-    assert user.probe(script, BUZZ_ACP_BOT="mo").outputs == ["notes"]
+    script = "cd; cat dot/* data/more work/notes script; ls data/bo; echo x > /dev/null"
+    probed = user.probe(script, BUZZ_ACP_BOT="mo", BUZZ_ACP_AGENT_ARGS="../script")
+    assert probed.outputs == ["notes, script"]
 
 
 @pytest.mark.parametrize("how", ["path", "search", "link", "table", "flag"])

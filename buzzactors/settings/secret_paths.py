@@ -67,6 +67,9 @@ def find(
     beside = [path.parent for path in configs + key_files]
     listings = {folder: _names(folder) for folder in {*beside, Path.cwd(), *work, *homes}}
     programs = _files(_programs(commands, agent_env, work[0]))
+    scripts = _files(
+        work[0] / word for command in commands for word in command[1:] if _is_name(word)
+    )
     always = (env.get("HOME"), env.get("TMPDIR"), "/tmp")
     kept = (*work, *(Path(folder) for folder in always if folder))
 
@@ -75,7 +78,8 @@ def find(
         SecretPath(bots.SYSTEM_CONFIG, holds_tokens=True),
         SecretPath(bots.SYSTEM_STATE),
     ]
-    linked = [target for folder in folders for target in _linked_from(folder, [*kept, *programs])]
+    needed = [*kept, *programs, *scripts]
+    linked = [target for folder in folders for target in _linked_from(folder, needed)]
     env_files = _files(
         folder / name for folder, names in listings.items() for name in names if _is_env(name)
     )
@@ -84,9 +88,6 @@ def find(
         *filter(secrets.appear_in_file, configs),
         *filter(_may_hold_a_token, sorted(env_files)),
     ]
-    scripts = _files(
-        work[0] / word for command in commands for word in command[1:] if _is_name(word)
-    )
     others = _other_files(listings, homes, [*programs, *scripts], covered=files)
     paths = [
         *folders,
