@@ -3,7 +3,7 @@
 import attrs
 import trio
 
-from buzzactors.acp import hiding, quirks
+from buzzactors.acp import hiding_probe, quirks
 from buzzactors.acp.actor import Agent
 from buzzactors.acp.messages import Progress, Trace
 from buzzactors.acp.process import Launcher, SystemLauncher
@@ -129,7 +129,7 @@ class Service:
         settings = self._settings
         directory = settings.state_dir.resolve()
         owner = f"{directory}:{directory.stat().st_dev}:{directory.stat().st_ino}"
-        hidden = hiding.probe(settings.secrets, turned_off=settings.agent.no_hide_secrets)
+        hidden = hiding_probe.probe(settings.secrets, turned_off=settings.agent.no_hide_secrets)
         if not quirks.expected_of(settings.agent.agent_command).has_gateway:
             hidden.announce()
         return SystemLauncher(

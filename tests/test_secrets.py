@@ -33,7 +33,7 @@ DISCORD = f'[discord]\nbot_token = "{TOKEN}"\nowners = ["1"]\n'
 PROBE = """
 import json, os, subprocess, sys
 from buzzactors import settings
-from buzzactors.acp.hiding import probe
+from buzzactors.acp.hiding_probe import probe
 from buzzactors.base import secrets
 
 loaded = settings.load({}, os.environ)

@@ -10,7 +10,7 @@ import click
 import trio
 
 from buzzactors import settings
-from buzzactors.acp import config, hiding, probe, quirks
+from buzzactors.acp import config, hiding_probe, probe, quirks
 from buzzactors.acp.child import Child
 from buzzactors.base import secrets
 from buzzactors.base.errors import Fatal
@@ -31,7 +31,7 @@ def _ask(flags: Json, question: Callable[[Child], Awaitable[T]]) -> T:
     argv = quirks.command_line(agent.agent_command, agent.agent_args)
     ours = settings.secrets_at_hand(given(flags), os.environ)
     secrets.seal_process()
-    hidden = hiding.probe(ours, turned_off=agent.no_hide_secrets)
+    hidden = hiding_probe.probe(ours, turned_off=agent.no_hide_secrets)
 
     async def visit() -> T:
         env = settings.child_environment(agent, os.environ, None)

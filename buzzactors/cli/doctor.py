@@ -11,7 +11,7 @@ import trio
 from buzzactors import settings
 from buzzactors.acp import quirks
 from buzzactors.acp.doctor import Examination
-from buzzactors.acp.hiding import probe
+from buzzactors.acp.hiding_probe import probe
 from buzzactors.acp.probe import launcher_for
 from buzzactors.base import secrets
 from buzzactors.base.errors import Fatal

@@ -9,7 +9,7 @@ import click
 import trio
 
 from buzzactors import settings
-from buzzactors.acp import hiding, openclaw, probe, quirks
+from buzzactors.acp import hiding_probe, openclaw, probe, quirks
 from buzzactors.acp.options import AgentOptions
 from buzzactors.base.errors import Fatal, Misconfigured
 from buzzactors.base.network import Internet, NetworkError
@@ -94,7 +94,7 @@ def _openclaw_args(command: str, name: str) -> tuple[str, ...]:
     """The bot is OpenClaw's agent of its own name if there is one, and else its default agent."""
     ours = settings.secrets_at_hand({}, os.environ)
     env = settings.child_environment(AgentOptions(agent_command=command), os.environ)
-    launcher = probe.launcher_for([command], env, cwd=Path.cwd(), hiding=hiding.probe(ours))
+    launcher = probe.launcher_for([command], env, cwd=Path.cwd(), hiding=hiding_probe.probe(ours))
     if name in trio.run(openclaw.agent_ids, launcher):
         return ("acp", "--session", f"agent:{name}:buzz")
     click.echo(f"OpenClaw lists no agent named {name}, so the bot will use its default agent.")
