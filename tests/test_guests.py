@@ -9,7 +9,7 @@ import pytest
 import trio
 
 from buzzactors import settings
-from buzzactors.acp import opencode
+from buzzactors.acp import opencode, quirks
 from buzzactors.acp.hiding import Hiding
 from buzzactors.base.errors import Misconfigured
 from buzzactors.testing.agent import echo
@@ -398,3 +398,13 @@ async def test_another_agents_session_flag_is_left_alone_but_not_a_wrapped_openc
 def test_openclaw_is_given_no_variable_that_starts_its_own_buzz_channel():
     env = {"BUZZ_RELAY_URL": "wss://chat.example", "BUZZ_PRIVATE_KEY": "11" * 32, "LANG": "C"}
     assert settings.load({"agent_command": "openclaw"}, env).child_env == {"LANG": "C"}
+
+
+@pytest.mark.parametrize("allow_all", ["on", "off"])
+async def test_copilot_serves_guests_unless_it_allows_all(harness, allow_all):
+    offer_modes(harness, *quirks.of("Copilot", 1).asking_modes, name="Copilot")
+    option = {"id": "allow_all", "category": "permissions", "currentValue": allow_all}
+    harness.agent.session_fields["configOptions"] = [option]
+    room = await harness.channel()
+    await harness.start(respond_to="anyone")
+    assert (REFUSAL in await harness.ask(room, "hi", by=harness.new_user())) == (allow_all == "on")

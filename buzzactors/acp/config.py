@@ -23,6 +23,14 @@ def offered(selectors: Mapping[str, Selector], category: str) -> tuple[str, ...]
     return selectors[category].choices.offered if category in selectors else ()
 
 
+def modes_for_guests(selectors: Mapping[str, Selector]) -> tuple[str, ...]:
+    """With Copilot's `allow_all` on, none of its modes asks."""
+    for selector in selectors.values():
+        if selector.params.get("configId") == "allow_all" and selector.choices.current != "off":
+            return ()
+    return offered(selectors, "mode")
+
+
 def selectors(result: object) -> dict[str, Selector]:
     """By category, from the result of new, load or resume. Config options outrank older forms."""
     found = {}

@@ -49,7 +49,7 @@ class Examination:
         if child.quirks.has_gateway:
             await self._examine_gateway(child, guests)
         self.report(
-            self._permissions(await guests.asking(child, config.offered(selectors, "mode")))
+            self._permissions(await guests.asking(child, config.modes_for_guests(selectors)))
         )
 
     async def _examine_gateway(self, child: Child, guests: Guests) -> None:

@@ -228,12 +228,14 @@ class Session:
         return turn.stopped
 
     async def check_guests(self) -> Ended | None:
-        obstacle = (await self._around.guests.clearance(self.child, self.config.modes)).obstacle
+        obstacle = (
+            await self._around.guests.clearance(self.child, self.config.for_guests)
+        ).obstacle
         return Ended(Ending.NOT_FOR_GUESTS, obstacle) if obstacle else None
 
     async def _prepare_for_guest(self, turn: Turn) -> list[Json]:
         """Makes the agent ask first, or stops the turn. Returns blocks to lead the prompt."""
-        clearance = await self._around.guests.clearance(self.child, self.config.modes)
+        clearance = await self._around.guests.clearance(self.child, self.config.for_guests)
         if clearance.obstacle:
             turn.stop(Ending.NOT_FOR_GUESTS, clearance.obstacle)
         elif clearance.mode and not await self.config.enter_guest_mode(clearance.mode):

@@ -27,6 +27,10 @@ class SessionConfig:
     def modes(self) -> tuple[str, ...]:
         return config.offered(self.selectors, "mode")
 
+    @property
+    def for_guests(self) -> tuple[str, ...]:
+        return config.modes_for_guests(self.selectors)
+
     def on_update(self, update: Json) -> None:
         self.selectors |= config.selectors(update)
         if "currentModeId" in update and "mode" in self.selectors:
