@@ -26,10 +26,14 @@ class Workload:
         harness.agent.greeting["_meta"] = {"steering": {"supported": rng.random() < 0.5}}
         harness.agent.handlers["_session/steering"] = self._steer
         harness.use_discord(rng.choice(("", 'message_processing_mode = "per-thread"')))
+        policy = rng.choice(("thread", "conversation"))
         for _ in range(rng.randint(3, 6)):
             side = rng.choice(list(harness.sides.values()))
-            self._places.append((side, await side.place()))
+            # Under the thread policy, a whole channel is no conversation.
+            place = await (side.thread() if policy == "thread" else side.place())
+            self._places.append((side, place))
         await harness.start(
+            session_policy=policy,
             max_sessions=rng.choice((2, 3, 32)),
             session_ttl=rng.choice((1, 10, 3600)),
             agents=rng.choice((1, 1, 2)),
