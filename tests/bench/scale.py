@@ -163,7 +163,7 @@ async def attachment(target):
         tag = await rig.owner.attach("data.bin", os.urandom(rig.sized(20_000_000)))
         (wait,) = await rig.answers([await rig.ask(room, tags=[tag])], 60)
         figures = {"attachment of 20 MB, ms": 1000 * wait}
-        key = f"buzz:channel:{room}"
+        key = f"buzz:channel:{room}:thread:{rig.last_id}"
         for command in (
             ["evict", key],
             ["reset", key],
