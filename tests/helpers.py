@@ -17,6 +17,10 @@ def audit(harness, key):
     return [event for (event,) in harness.rows("SELECT event FROM audit WHERE key = ?", key)]
 
 
+def texts(harness):
+    return [turn.text for turn in harness.agent.turns]
+
+
 def fate(harness, event):
     """A message's state and the reason for it; None if it was never recorded."""
     rows = harness.rows("SELECT state, reason FROM inbox WHERE id = ?", event.id)

@@ -12,7 +12,7 @@ from buzzactors.base.errors import Misconfigured
 from buzzactors.base.network import Response
 from buzzactors.discord import rendering
 from buzzactors.testing.agent import Crash
-from tests.helpers import hang, picture, started
+from tests.helpers import hang, picture, started, texts
 
 
 @pytest.fixture
@@ -35,10 +35,6 @@ async def discord(harness, tmp_path, monkeypatch):
 
 def said(discord, channel):
     return [post["content"] for post in discord.posts(channel)]
-
-
-def texts(harness):
-    return [turn.text for turn in harness.agent.turns]
 
 
 async def test_openab_1_and_3_a_thread_survives_kill_9_and_a_follow_up_while_down(harness, discord):

@@ -14,7 +14,7 @@ from buzzactors.base.network import Response
 from buzzactors.buzz.events import Kind
 from buzzactors.chat import attachments
 from buzzactors.testing.agent import echo
-from tests.helpers import picture, started, when
+from tests.helpers import picture, started, texts, when
 
 
 @pytest.fixture(autouse=True)
@@ -22,10 +22,6 @@ def work(tmp_path, monkeypatch):
     (folder := tmp_path / "work").mkdir()
     monkeypatch.chdir(folder)
     return folder
-
-
-def texts(harness):
-    return [turn.text for turn in harness.agent.turns]
 
 
 def configure(harness, side, text):

@@ -29,6 +29,7 @@ from buzzactors.testing.discord import StandInDiscord
 from buzzactors.testing.live import agent_settings
 from buzzactors.testing.network import on_loopback
 from buzzactors.testing.relay import StandInRelay
+from tests.helpers import eventually
 
 UPGRADE = (
     b"HTTP/1.1 101 Switching Protocols\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n"
@@ -245,11 +246,6 @@ def new_service(folder, flags):
     return Service(settings.load(flags, {"HOME": str(folder)}), World())
 
 
-async def until(condition):
-    while not condition():
-        await trio.sleep(0.01)
-
-
 @pytest.fixture
 def short_waits(monkeypatch):
     for module in ("buzz.relay", "discord.gateway"):
@@ -268,13 +264,13 @@ async def test_a_first_start_waits_out_every_bad_reply(chat, tmp_path, short_wai
         service = new_service(tmp_path, flags)
         async with on_loopback(lambda _: server) as proxy.target, trio.open_nursery() as tasks:
             tasks.start_soon(service.run)
-            await until(lambda: proxy.faults > 12)
+            await eventually(lambda: proxy.faults > 12, 60)
             assert "HTTP 502" in str(service.health.troubles())
             for reply, then, cause in [*BAD_REPLIES.values(), (OPEN + b"\xff\xff", "wait", "1002")]:
                 proxy.fault = replying(reply, then)
-                await until(lambda cause=cause: cause in str(service.health.troubles()))
+                await eventually(lambda cause=cause: cause in str(service.health.troubles()), 60)
             proxy.fault = None
-            await until(lambda: service.root.has_served and not service.health.troubles())
+            await eventually(lambda: service.root.has_served and not service.health.troubles(), 60)
             assert not any(node.restarts for node in service.root.walk())
             service.stop()
 

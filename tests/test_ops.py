@@ -16,6 +16,7 @@ import trio
 from prometheus_client.parser import text_string_to_metric_families
 
 from buzzactors.base.network import Internet
+from buzzactors.base.setting import flag
 from buzzactors.buzz import keys
 from buzzactors.buzz.events import Kind
 from buzzactors.ops import logs
@@ -199,9 +200,7 @@ async def test_init_waits_to_be_added_and_doctor_and_run_then_need_only_the_name
     owner, live, tmp_path
 ):
     env = {"HOME": str(tmp_path), "PATH": live.env["PATH"]}
-    flags = [
-        f"--{name.replace('_', '-')}={value}" for name, value in agent_settings(tmp_path).items()
-    ]
+    flags = [f"{flag(name)}={value}" for name, value in agent_settings(tmp_path).items()]
     flags += ["--relay-url", owner.relay.url, "--agent-owner", keys.npub(owner.public)]
     _, told = await cli("init", "mo", "--no-wait", *flags, env=env)
     bot = re.search(r"buzz channels add-member --channel <uuid> --pubkey (\w+)", told)[1]
@@ -237,7 +236,7 @@ async def test_doctor_and_status_name_the_cures_for_guests_who_are_not_served(ow
         "agent_args": Path(__file__).with_name("sdk_agent.py"),
         "respond_to": "anyone",
     }
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in live.settings.items()]
+    flags = [f"{flag(name)}={value}" for name, value in live.settings.items()]
     findings = {
         f["check"]: f for f in json.loads((await cli("doctor", "--json", *flags, env=live.env))[1])
     }

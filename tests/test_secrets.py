@@ -25,6 +25,7 @@ from tests.helpers import eventually, live_ask
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux can hide them")
 
 IS_ROOT = os.geteuid() == 0
+GIT = "git -c user.name=test -c user.email=test@example.invalid"
 KEY = Keys.generate()
 TOKEN = "MTIz.made-up.discord-token"
 DISCORD = f'[discord]\nbot_token = "{TOKEN}"\nowners = ["1"]\n'
@@ -186,18 +187,11 @@ class ServiceOfAccount(LiveService):
         super().__init__(owner, account.home, given | {"bot": "mo"} | more)
         del self.settings["state_dir"], self.env["BUZZ_PRIVATE_KEY"]
         self.bot, self.cwd, self.account, self.owner = KEY, account.home / "work", account, owner
+        self.command = [*as_(*account.options), *self.command]
 
     async def launch(self):
         self.account.own_everything()
-        flags = [f"--{name.replace('_', '-')}={value}" for name, value in self.settings.items()]
-        with self.log_file.open("ab") as log:
-            self.process = await trio.lowlevel.open_process(
-                [*as_(*self.account.options), sys.executable, "-m", "buzzactors", "run", *flags],
-                stdout=log,
-                stderr=log,
-                env=self.env,
-                cwd=self.cwd,
-            )
+        await super().launch()
 
     async def output(self, channel, text, **more):
         assert await live_ask(self.owner, self, channel, text, **more) == "done"
@@ -233,8 +227,7 @@ async def test_a_running_bots_agent_reads_no_secret_and_keeps_its_chat_tools(own
 
 async def test_a_repositorys_hooks_see_no_more_than_the_agent(owner, user):
     work = user.home / "work"
-    identity = "-c user.name=test -c user.email=test@example.invalid"
-    user.run("sh", "-c", f"git init && git {identity} commit --allow-empty -m first")
+    user.run("sh", "-c", f"git init && {GIT} commit --allow-empty -m first")
     hook = "#!/bin/sh\ncat ~/.config/buzzactors/mo.key > ~/seen 2>&1; true"
     user.write("work/.git/hooks/post-checkout", hook).chmod(0o755)
     channel = await owner.create_channel("c", KEY.public)
@@ -358,7 +351,6 @@ def test_a_program_in_a_hidden_folder_is_refused_by_name(user, how):
     assert f"is hidden from the agent, which needs {program}" in done.stderr
 
 
-GIT = "git -c user.name=test -c user.email=test@example.invalid"
 COMMIT = f"git init -q; git add -A; {GIT} commit -qm first"
 
 

@@ -4,11 +4,7 @@ import pytest
 import trio
 
 from buzzactors.testing.agent import AgentTurn
-from tests.helpers import key_of, offer_settings, started, when
-
-
-def texts(harness):
-    return [turn.text for turn in harness.agent.turns]
+from tests.helpers import key_of, offer_settings, started, texts, when
 
 
 def take_steering(harness):

@@ -5,11 +5,7 @@ import trio
 
 from buzzactors.buzz.events import Kind
 from buzzactors.testing.agent import echo
-from tests.helpers import key_of, offer_settings, started, when
-
-
-def texts(harness):
-    return [turn.text for turn in harness.agent.turns]
+from tests.helpers import key_of, offer_settings, started, texts, when
 
 
 async def test_fault_5_one_persons_waiting_messages_share_a_turn_and_others_do_not(harness):

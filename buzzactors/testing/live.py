@@ -50,6 +50,7 @@ class LiveService:
             "BUZZ_RELAY_URL": owner.relay.url,
             "BUZZ_PRIVATE_KEY": self.bot.nsec,
         }
+        self.command = [sys.executable, "-m", "buzzactors", "run"]
         self.cwd: Path | None = None
         self.process: trio.Process | None = None
 
@@ -70,7 +71,7 @@ class LiveService:
         flags = [f"{flag(name)}={value}" for name, value in self.settings.items()]
         with self.log_file.open("ab") as log:
             self.process = await trio.lowlevel.open_process(
-                [sys.executable, "-m", "buzzactors", "run", *flags],
+                [*self.command, *flags],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
