@@ -48,7 +48,8 @@ for script in sys.argv[1:]:
         env=loaded.child_env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True,
     )
     outputs.append(done.stdout)
-print(json.dumps([hiding.way.value, hiding.finding().found, hiding.guest_obstacle, outputs]))
+finding = hiding.finding()
+print(json.dumps([hiding.way.value, finding.found, finding.cure and finding.text, outputs]))
 """
 
 # Runs each message as a shell script, or as a call of a chat tool.

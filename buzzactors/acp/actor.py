@@ -135,7 +135,7 @@ class _Actor:
         if child.quirks.has_gateway:
             finding = await self._guests.secrets(child)
             level = logging.WARNING if finding.cure else logging.INFO
-            log.log(level, "secrets: %s", "; ".join(filter(None, [finding.found, finding.cure])))
+            log.log(level, "secrets: %s", finding.text)
         if self._agent.admits_guests and not self._node.warning:
             with suppress(ChildGone):
                 await self._guests.clearance(child, None)

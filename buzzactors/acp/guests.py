@@ -1,6 +1,5 @@
 """Whether guests can be served: the agent has to ask first, and our secrets be out of its reach."""
 
-import logging
 import math
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -15,8 +14,6 @@ from buzzactors.acp.options import AgentOptions
 from buzzactors.acp.process import Launcher
 from buzzactors.acp.quirks import OPENCODE_ASKING_MODE
 from buzzactors.base.finding import Finding
-
-log = logging.getLogger(__name__)
 
 # OpenClaw's Gateway can be given other settings, or another user, while our child runs.
 POLICY_FRESH_FOR, GATEWAY_FRESH_FOR = 5, 300
@@ -60,7 +57,7 @@ class Guests:
         bypassed = self._options.permission_mode == "bypass-permissions"
         if not bypassed:
             findings.append(await self.asking(child, offered))
-        obstacle = ". Also, ".join(f"{f.found}; {f.cure}" for f in findings if f.cure)
+        obstacle = ". Also, ".join(f.text for f in findings if f.cure)
         self._tell(obstacle)
         if obstacle or bypassed:
             return Clearance(obstacle)

@@ -54,12 +54,6 @@ class Hiding:
         """What we must not open on the agent's behalf, wherever it is by now."""
         return self.paths + tuple(Path(f"/proc/self/fd/{handle}") for handle in self._handles)
 
-    @property
-    def guest_obstacle(self) -> str:
-        """Empty if guests may be served; otherwise what is exposed, then "; " and the cures."""
-        finding = self.finding()
-        return f"{finding.found}; {finding.cure}" if finding.cure else ""
-
     def wrap(self, argv: Sequence[str], *, report: int | None = None) -> list[str]:
         """A command that runs `argv` without the secrets, or fails. Make one for each launch.
 
@@ -79,7 +73,7 @@ class Hiding:
         return [sys.executable, "-I", "-S", str(SCRIPT), *words, "--", *argv]
 
     def finding(self) -> Finding:
-        """All the wording: for `doctor`, for the log at the start, and for `guest_obstacle`."""
+        """All the wording: for `doctor`, for the log at the start, and for refusing guests."""
         if self.turned_off:
             return Finding("secrets", "the agent can read them, as --no-hide-secrets says")
         state = f"the bot's state in {_listed(self.exposed_state)}"
@@ -116,7 +110,7 @@ class Hiding:
 
     def announce(self) -> None:
         level = logging.WARNING if self.exposed and not self.turned_off else logging.INFO
-        log.log(level, "secrets: %s", self.guest_obstacle or self.finding().found)
+        log.log(level, "secrets: %s", self.finding().text)
 
 
 def real_path(path: Path) -> Path:

@@ -14,6 +14,10 @@ class Finding:
     def ok(self) -> bool:
         return not self.cure or self.is_warning
 
+    @property
+    def text(self) -> str:
+        return f"{self.found}; {self.cure}" if self.cure else self.found
+
     @classmethod
     def of_error(cls, check: str, error: Exception) -> "Finding":
         """Our errors end in their cure, after a semicolon or a colon."""
