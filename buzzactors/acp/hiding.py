@@ -113,11 +113,10 @@ class Hiding:
         log.log(level, "secrets: %s", self.finding().text)
 
 
-def real_path(path: Path) -> Path:
-    return Path(os.path.realpath(path))
+def outermost(paths: Sequence[Path]) -> list[Path]:
+    return [path for path in paths if not any(other in path.parents for other in paths)]
 
 
 def _listed(paths: Sequence[Path]) -> str:
-    outermost = [p for p in dict.fromkeys(paths) if not any(o in p.parents for o in paths)]
-    *others, last = [str(path) for path in outermost] or [""]
+    *others, last = [str(path) for path in dict.fromkeys(outermost(paths))] or [""]
     return f"{', '.join(others)} and {last}" if others else last

@@ -9,10 +9,11 @@ from pathlib import Path
 
 import attrs
 
-from buzzactors.acp.hiding import SCRIPT, Hiding, Way, real_path
+from buzzactors.acp.hiding import SCRIPT, Hiding, Way
 from buzzactors.acp.tracked_secrets import apart_from_tracked
 from buzzactors.base import secrets
 from buzzactors.base.errors import Misconfigured
+from buzzactors.base.guarded_files import real_path
 from buzzactors.base.secrets import Exposure, SecretPath, Secrets
 
 _PROBE_TIMEOUT = 30

@@ -11,6 +11,7 @@ from pathlib import Path
 import attrs
 
 from buzzactors.acp.child import Child
+from buzzactors.acp.hiding import outermost
 from buzzactors.acp.jsonrpc import RpcError
 from buzzactors.acp.messages import text_block
 from buzzactors.acp.process import Launcher
@@ -121,7 +122,7 @@ async def gateway_finding(launcher: Launcher, args: Sequence[str]) -> Finding:
         return Finding("secrets", f"the agent's tools run on another host, {one_line(host, 100)}")
     users = set(_users_listening_on(port))
     paths = [path for path in launcher.hiding.paths if os.path.exists(path)]
-    exposed = [path for path in paths if not any(other in path.parents for other in paths)]
+    exposed = outermost(paths)
     cure = "run the Gateway as another user or on another host"
     if not users:
         runs = "whose user is not known"

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import attrs
 
-from buzzactors.acp.hiding import Hiding, real_path
+from buzzactors.acp.hiding import Hiding
 from buzzactors.base import secrets
+from buzzactors.base.guarded_files import real_path
 from buzzactors.base.secrets import Exposure, SecretPath
 
 _GIT_TIMEOUT = 5

@@ -20,6 +20,10 @@ class OffLimits(PermissionError):
         super().__init__(errno.EACCES, "that place is hidden from the agent")
 
 
+def real_path(path: Path) -> Path:
+    return Path(os.path.realpath(path))
+
+
 @contextmanager
 def open_folder(path: Path, off_limits: Collection[Path], *, make: Path = Path()) -> Iterator[int]:
     """A handle on `path / make`. The former has no links, and the latter is made if need be."""

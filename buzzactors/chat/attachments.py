@@ -6,7 +6,6 @@ import io
 import os
 from collections.abc import Collection
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
 import trio
@@ -14,6 +13,7 @@ import trio
 from buzzactors.acp.messages import text_block
 from buzzactors.base import guarded_files
 from buzzactors.base.clock import backoff, in_background
+from buzzactors.base.guarded_files import real_path
 from buzzactors.base.text import Json, fenced, file_name
 from buzzactors.chat.interface import Chat, Parcel, Rejected, Unavailable
 from buzzactors.store.records import Attachment, Message
@@ -53,7 +53,7 @@ async def unpack(
                 before.append(text_block(f"[File: {name}]\n{fenced(text)}"))
             else:
                 place = Path("attachments", file_name(f"{message.id[-16:]}-{number}"), name)
-                path = await in_background(partial(_save, cwd, place, data, off_limits=off_limits))
+                path = await in_background(_save, cwd, place, data, off_limits)
                 after.append(
                     text_block(f"The attachment {name} ({len(data)} bytes) is saved at {path}")
                 )
@@ -68,15 +68,15 @@ async def unpack(
 def own_folder(cwd: Path, off_limits: Collection[Path]) -> Path:
     """Ours, inside the agent's working directory."""
     # In the container image the usual name is that of the state directory.
-    usual = Path(os.path.realpath(cwd), OUR_FOLDER)
-    if any(usual == Path(os.path.realpath(path)) for path in off_limits if path.name == OUR_FOLDER):
+    usual = real_path(cwd) / OUR_FOLDER
+    if any(usual == real_path(path) for path in off_limits if path.name == OUR_FOLDER):
         return cwd / f"{OUR_FOLDER}-work"
     return cwd / OUR_FOLDER
 
 
 def make_own_folder(cwd: Path, off_limits: Collection[Path]) -> Path:
     """It is invisible to the agent's git."""
-    folder, real = own_folder(cwd, off_limits), Path(os.path.realpath(cwd))
+    folder, real = own_folder(cwd, off_limits), real_path(cwd)
     with (
         guarded_files.open_folder(real, off_limits, make=Path(folder.name)) as handle,
         suppress(FileExistsError),
@@ -152,8 +152,8 @@ def _as_text(attachment: Attachment, data: bytes, earlier: list[str]) -> str | N
         return None
 
 
-def _save(cwd: Path, place: Path, data: bytes, *, off_limits: Collection[Path]) -> Path:
-    path, real = make_own_folder(cwd, off_limits) / place, Path(os.path.realpath(cwd))
+def _save(cwd: Path, place: Path, data: bytes, off_limits: Collection[Path]) -> Path:
+    path, real = make_own_folder(cwd, off_limits) / place, real_path(cwd)
     with guarded_files.open_folder(real, off_limits, make=path.parent.relative_to(cwd)) as folder:
         with suppress(FileNotFoundError):
             os.unlink(path.name, dir_fd=folder)

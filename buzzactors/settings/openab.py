@@ -126,7 +126,7 @@ class _UserJobs:
             return [], [str(error)]
 
     def _read(self) -> str:
-        with guarded_files.open_file(Path(os.path.realpath(self.path)), self.off_limits) as file:
+        with guarded_files.open_file(guarded_files.real_path(self.path), self.off_limits) as file:
             data = file.read(s.MAX_TEXT_FILE + 1)
         if len(data) > s.MAX_TEXT_FILE:
             raise Misconfigured(f"{self.path}: the file is over 1 MiB; shorten it")

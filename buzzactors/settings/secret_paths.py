@@ -14,6 +14,7 @@ import attrs
 from buzzactors.acp.options import AgentOptions
 from buzzactors.base import secrets
 from buzzactors.base import setting as s
+from buzzactors.base.guarded_files import real_path
 from buzzactors.base.secrets import Exposure, SecretPath, Secrets
 from buzzactors.buzz.options import BuzzOptions
 from buzzactors.ops import bots, control_socket
@@ -132,12 +133,12 @@ def normalised(path: Path) -> Path:
     """Without `..`, which would tie it to folders that it is not in. Later links are kept."""
     parts = path.absolute().parts
     end = max((at + 1 for at, part in enumerate(parts) if part == ".."), default=1)
-    return Path(os.path.realpath(Path(*parts[:end])), *parts[end:])
+    return real_path(Path(*parts[:end])).joinpath(*parts[end:])
 
 
 def _files(paths: Iterable[Path]) -> list[Path]:
     """Those that are files, by names that mean the same to a child. A pipe leaves none."""
-    names = [_real(path) if _is_descriptor(path) else normalised(path) for path in paths]
+    names = [real_path(path) if _is_descriptor(path) else normalised(path) for path in paths]
     return [path for path in names if os.path.isfile(path) and not path.is_relative_to("/proc")]
 
 
@@ -145,14 +146,10 @@ def _is_descriptor(path: Path) -> bool:
     """Whether it leads through /proc, as /dev/stdin and /dev/fd/3 do."""
     with suppress(OSError):  # the last link has been followed
         for _ in range(_MAX_LINKS):
-            if _real(path.parent).is_relative_to("/proc"):
+            if real_path(path.parent).is_relative_to("/proc"):
                 return True
             path = path.parent / path.readlink()
     return False
-
-
-def _real(path: Path) -> Path:
-    return Path(os.path.realpath(path))
 
 
 def _programs(
@@ -187,11 +184,11 @@ def _linked_from(folder: SecretPath, needed: Sequence[Path]) -> Iterator[SecretP
         entry / name for entry in entries if not os.path.islink(entry) for name in _names(entry)
     )
     for link in filter(os.path.islink, [*entries, *islice(deeper, _MAX_ENTRIES)]):
-        target = _real(link)
+        target = real_path(link)
         if (
             (os.path.isdir(target) or _files([target]))
-            and not target.is_relative_to(_real(folder.path))
-            and not any(_real(path).is_relative_to(target) for path in needed)
+            and not target.is_relative_to(real_path(folder.path))
+            and not any(real_path(path).is_relative_to(target) for path in needed)
         ):
             yield SecretPath(target, holds_tokens=folder.holds_tokens)
 
@@ -214,11 +211,13 @@ def _other_files(
     covered: Sequence[Path],
 ) -> Iterator[SecretPath]:
     """Those that hold a token under any other name. What the agent needs is left exposed."""
-    profiles = [_real(home) / name for home in homes for name in _PROFILES]
-    settings = [_real(folder) / name for folder in sorted(listings) for name in _AGENTS_SETTINGS]
-    seen, run = set(map(_real, covered)), set(map(_real, programs))
+    profiles = [real_path(home) / name for home in homes for name in _PROFILES]
+    settings = [
+        real_path(folder) / name for folder in sorted(listings) for name in _AGENTS_SETTINGS
+    ]
+    seen, run = set(map(real_path, covered)), set(map(real_path, programs))
     for folder, names in sorted(listings.items()):
-        for path in filter(_holds_a_token, _small_files(_real(folder), names)):
+        for path in filter(_holds_a_token, _small_files(real_path(folder), names)):
             # A profile is known by its own name, so a link of that name uncovers nothing.
             if path not in {*seen, *run, *profiles, *settings}:
                 seen.add(path)
@@ -229,8 +228,8 @@ def _other_files(
         (settings, "the agent needs"),
     ):
         for path in filter(_holds_a_token, _files(paths)):
-            if _real(path) not in seen:
-                seen.add(_real(path))
+            if real_path(path) not in seen:
+                seen.add(real_path(path))
                 exposure = Exposure(f"{why} {path}", f"take the key or token out of {path}")
                 yield SecretPath(path, holds_tokens=True, exposure=exposure)
 
