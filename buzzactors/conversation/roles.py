@@ -36,11 +36,12 @@ def to_cancel(control: Entry, waiting: Sequence[Entry]) -> list[Entry]:
     """One turn, or on request all."""
     message = control.message
     assert message.command
-    entries = [e for e in waiting if e.seq < control.seq and not e.message.command]
+    entries = _before(control, waiting)
+    started = [entry for entry in waiting if entry.attempts]
     if thread := message.command.thread:
         entries = [e for e in entries if thread in (e.message.place, e.message.id)]
     if not message.trusted:
-        shared = not _all_theirs(message, [entry for entry in waiting if entry.attempts])
+        shared = any(entry.message.author != message.author for entry in started)
         entries = [
             entry
             for entry in entries
@@ -49,18 +50,18 @@ def to_cancel(control: Entry, waiting: Sequence[Entry]) -> list[Entry]:
     if message.command.argument == "all":
         return entries
     if any(entry.attempts for entry in entries):
-        return [entry for entry in waiting if entry.attempts]
+        return started
     return inbox.first_batch(entries)
 
 
 def to_reset(control: Entry, waiting: Sequence[Entry]) -> list[Entry]:
     """The turn at the front, in whichever thread, or on request all."""
     assert control.message.command
-    entries = [e for e in waiting if e.seq < control.seq and not e.message.command]
+    entries = _before(control, waiting)
     if control.message.command.argument == "all":
         return entries
     return [entry for entry in waiting if entry.attempts] or inbox.first_batch(entries)
 
 
-def _all_theirs(message: Message, entries: Iterable[Entry]) -> bool:
-    return all(entry.message.author == message.author for entry in entries)
+def _before(control: Entry, waiting: Sequence[Entry]) -> list[Entry]:
+    return [e for e in waiting if e.seq < control.seq and not e.message.command]
