@@ -3,7 +3,6 @@
 import math
 from collections import deque
 from collections.abc import Hashable
-from contextlib import suppress
 from typing import Any, Generic, TypeVar, cast
 
 import outcome
@@ -115,10 +114,12 @@ class Mailbox:
 
     def _refill(self) -> None:
         """Nudges that found no room take it as it comes free, in their order."""
-        with suppress(trio.WouldBlock):
-            while self._overflow:
+        while self._overflow:
+            try:
                 self._inlet.send_nowait(self._overflow[0])
-                self._overflow.popleft()
+            except trio.WouldBlock:
+                return
+            self._overflow.popleft()
 
     async def _put(self, letter: Letter) -> None:
         try:

@@ -76,9 +76,9 @@ async def cost_cap(around: Surroundings) -> float:
 
 async def at_cost_cap(around: Surroundings, ended: Ended) -> Ended:
     """A session that has been open for days can reach its cap while today has room."""
-    share, words = await _used(around)
     if not around.options.daily_budget:  # The cap is the operator's own.
         return attrs.evolve(ended, ending=Ending.FAILED)
+    share, words = await _used(around)
     if share < 1:
         return attrs.evolve(ended, ending=Ending.INTERRUPTED)
     return attrs.evolve(ended, ending=Ending.OVER_BUDGET, detail=words)

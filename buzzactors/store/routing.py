@@ -64,7 +64,9 @@ def _awaiting(db: Database, pattern: str, *, code: str) -> Message | None:
     requests = approvals.open_in(db, pattern)
     if code:
         return next((shown.to for shown in requests if shown.code == code), None)
+    if len(requests) != 1:
+        return None
     # Without a code, it might also have been meant for a request that has ended since.
     ended_at, asked_at = approvals.last_ended_and_asked(db, pattern)
     is_clear = ended_at < min(asked_at, now() - approvals.PAUSE)
-    return requests[0].to if len(requests) == 1 and is_clear else None
+    return requests[0].to if is_clear else None
