@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import os
 import re
 import socket
 import subprocess
@@ -261,6 +262,21 @@ async def test_init_names_an_openclaw_agent_only_if_there_is_one(owner, tmp_path
     flags = ["--relay-url", owner.relay.url, "--agent-owner", owner.public, "--no-wait"]
     await cli("init", "mo", *flags, "--agent-command", openclaw, env={"HOME": str(tmp_path)})
     assert tomllib.loads(next(tmp_path.rglob("mo.toml")).read_text())["agent_args"] == args
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+async def test_the_openclaw_that_init_starts_cannot_read_the_key_from_us(owner, tmp_path):
+    (openclaw := tmp_path / "openclaw").write_text(
+        f"#!/bin/sh\n{{ env; cat /proc/$PPID/environ; echo end; }} > {tmp_path}/found\n"
+    )
+    openclaw.chmod(0o755)
+    key = keys.Keys.generate().nsec
+    env = {"HOME": str(tmp_path), "PATH": os.defpath, "BUZZ_PRIVATE_KEY": key}
+    flags = ["--relay-url", owner.relay.url, "--agent-owner", owner.public, "--no-wait"]
+    await cli("init", "mo", *flags, "--agent-command", openclaw, env=env)
+    found = (tmp_path / "found").read_text()
+    assert found.endswith("end\n")
+    assert key not in found
 
 
 async def test_doctor_names_a_cure_for_each_failure(live):

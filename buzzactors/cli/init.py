@@ -11,6 +11,7 @@ import trio
 from buzzactors import settings
 from buzzactors.acp import hiding_probe, openclaw, probe, quirks
 from buzzactors.acp.options import AgentOptions
+from buzzactors.base import secrets
 from buzzactors.base.errors import Fatal, Misconfigured
 from buzzactors.base.network import Internet, NetworkError
 from buzzactors.buzz import admission, keys
@@ -93,6 +94,7 @@ def _create(bot: bots.Bot, flags: dict[str, object]) -> None:
 def _openclaw_args(command: str, name: str) -> tuple[str, ...]:
     """The bot is OpenClaw's agent of its own name if there is one, and else its default agent."""
     ours = settings.secrets_at_hand({}, os.environ)
+    secrets.seal_process()
     env = settings.child_environment(AgentOptions(agent_command=command), os.environ)
     launcher = probe.launcher_for([command], env, cwd=Path.cwd(), hiding=hiding_probe.probe(ours))
     if name in trio.run(openclaw.agent_ids, launcher):
