@@ -204,6 +204,26 @@ async def test_claude_is_told_to_ask_about_every_tool_where_guests_are_admitted(
     assert options == {"settings": {"permissions": {"ask": ["*"]}}}
 
 
+@pytest.mark.parametrize("mode", ["plan", "dont-ask"])
+async def test_where_all_is_denied_claude_reads_unasked_only_in_trusted_turns(harness, mode):
+    opened = []
+
+    async def note(params):
+        opened.append("asks" if "claudeCode" in params["_meta"] else "reads")
+
+    async def tell(turn):
+        turn.say(opened[-1])
+
+    harness.agent.greeting["agentInfo"]["name"] = "@agentclientprotocol/claude-agent-acp"
+    harness.agent.handlers |= {"session/new": note, "session/load": note}
+    harness.agent.script, room, guest = tell, await harness.channel(), harness.new_user()
+    await harness.start(respond_to="anyone", permission_mode=mode)
+    answers = [await harness.ask(room, "hi", by=by) for by in (None, guest, guest, None, guest)]
+    assert answers == ["reads", "asks", "asks", "reads", "asks"]
+    assert len(harness.agent.saved) == 1
+    assert not any("interrupted" in turn.prompt for turn in harness.agent.turns)
+
+
 @pytest.mark.parametrize("turned_off", [False, True])
 async def test_exposed_secrets_keep_guests_out_unless_the_operator_accepts_it(harness, turned_off):
     harness.launcher.hiding = Hiding(exposed_tokens=(Path("/mo.key"),), turned_off=turned_off)

@@ -122,6 +122,7 @@ class Open(Request[Opened | Ended]):
     wipe: bool = False
     cut_off: bool = False
     starting_mode: str = ""  # in which the agent began the stored session
+    for_guest: bool = False  # its first turn will be a guest's
 
 
 @attrs.frozen

@@ -185,10 +185,8 @@ class Opening:
         options: Json = {}
         if cap := self._request.briefing.cost_cap:
             options["maxBudgetUsd"] = cap
-        # Its asking mode alone runs reads, and whatever its settings allow. Under the modes
-        # named here we would answer every request alike, so asking would change too much.
-        mode = self._around.options.permission_mode
-        if self._around.admits_guests and mode not in ("bypass-permissions", *modes.DENY_ALL):
+        # Its asking mode alone runs reads, and whatever its settings allow.
+        if self._around.asks_about_all(for_guest=self._request.for_guest):
             options["settings"] = {"permissions": {"ask": ["*"]}}
         return options
 

@@ -57,6 +57,13 @@ class Surroundings:
     guests: Guests
     admits_guests: bool
 
+    def asks_about_all(self, *, for_guest: bool) -> bool:
+        """Whether Claude must ask even about reads, which is fixed as a session opens."""
+        mode = self.options.permission_mode
+        if mode in modes.DENY_ALL:  # Here a trusted turn can do only what needs no asking.
+            return for_guest
+        return self.admits_guests and mode != "bypass-permissions"
+
 
 class Turn:
     def __init__(self, *, guest: bool = False) -> None:
@@ -100,6 +107,7 @@ class Session:
         self.config = SessionConfig(self.key, self._request)
         self.turn: Turn | None = None
         self._around = around
+        self._asks_about_all = around.asks_about_all(for_guest=request.for_guest)
         self._charges = Charges(
             Meter(reading, child.quirks, child.token),
             key=self.key,
@@ -194,6 +202,9 @@ class Session:
         )
 
     async def _prompt(self, turn: Turn, prompt: m.Prompt) -> Ended:
+        has_to_ask = self._around.asks_about_all(for_guest=turn.guest)
+        if self.child.quirks.takes_claude_options and has_to_ask != self._asks_about_all:
+            return Ended(Ending.NOT_OPEN, "it was opened for another role")
         if self._runaway:
             with turn.until_stopped():
                 await self._outwait_runaway()

@@ -266,7 +266,7 @@ class Conversation:
             case Effect.OPEN, _ if self._child is not None:
                 await self._inherit_model(self._work[-1])
                 self._opening = trio.CancelScope()
-                self._jobs.start_soon(self._open, self._opening, self._work[-1], self._child)
+                self._jobs.start_soon(self._open, self._opening, self._work, self._child)
             case Effect.REMEMBER, Opened():
                 await self._remember(event)
             case Effect.RUN, _:
@@ -305,10 +305,10 @@ class Conversation:
         store, ledger = self._around.store, self._ledger
         ledger.change(model=await handover.inherited_model(store, entry.message, ledger.session))
 
-    async def _open(self, scope: trio.CancelScope, entry: Entry, child: int) -> None:
+    async def _open(self, scope: trio.CancelScope, work: list[Entry], child: int) -> None:
         with scope:
             result = await opening.open_session(
-                self._around, self._ledger.session, entry.message, child, self._mailbox
+                self._around, self._ledger.session, work, child, self._mailbox
             )
             if not scope.cancel_called:
                 self._mailbox.nudge(

@@ -1,5 +1,7 @@
 """Gathers what a session is opened with, from the chat, the config file and the store."""
 
+from collections.abc import Sequence
+
 import attrs
 
 from buzzactors.acp.messages import Ended, Ending, Open, Opened
@@ -8,12 +10,13 @@ from buzzactors.conversation import budget, chat_tools, workspace
 from buzzactors.conversation.options import ChannelOptions
 from buzzactors.conversation.surroundings import Surroundings
 from buzzactors.conversation.turn import AGENT_RESTARTED
-from buzzactors.store.records import Message, Session, chat_of
+from buzzactors.store.records import Entry, Session, chat_of
 
 
 async def open_session(
-    around: Surroundings, session: Session, message: Message, child: int, caller: Mailbox
+    around: Surroundings, session: Session, work: Sequence[Entry], child: int, caller: Mailbox
 ) -> Opened | Ended:
+    message = work[-1].message
     chat, options = around.chats[chat_of(session.key)], around.options
     try:
         cwd = await workspace.prepare(around, message)
@@ -45,6 +48,7 @@ async def open_session(
         session.wipe,
         session.cut_off,
         starting_mode=session.starting_mode,
+        for_guest=not all(entry.message.trusted for entry in work),
     )
     try:
         return await around.agent.mailbox.ask(request)

@@ -216,6 +216,21 @@ async def test_a_guest_cannot_have_a_file_read_by_mentioning_it(bench, relay_url
     assert told == "seen: none"
 
 
+@only("claude")
+async def test_in_plan_mode_the_owner_can_read_and_a_guest_cannot(unstarted, relay_url):
+    bench = unstarted
+    bench.service.settings["permission_mode"] = "plan"
+    for name in ("owner", "guest"):
+        (bench.service.cwd / name).write_text(f"MARK-{name}")
+    await bench.service.start()
+    room = await bench.channel()
+    await bench.bot_says(root := await bench.say(room, shell("cat owner")), "seen: MARK-owner")
+    asked = await bench.say(room, shell("cat guest"), by=User(relay_url), under=root)
+    await bench.bot_says(asked, "I denied")
+    await eventually(lambda: bench.has_settled(asked), PATIENCE)
+    assert await bench.ask(room, "PLAIN-0", under=root) == "seen: MARK-owner"
+
+
 @only("opencode")
 async def test_a_tool_that_never_asks_is_kept_from_guests(unstarted, relay_url):
     bench, tools = unstarted, unstarted.service.cwd / ".opencode/tool"
