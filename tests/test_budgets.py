@@ -144,10 +144,27 @@ def test_a_total_that_falls_has_started_again():
     assert cost_of_turns("any", Reading({"cost": 30}), 2, 5)[0] == [2, 3]
 
 
-def test_after_a_kill_claudes_cost_goes_on_from_where_it_was_saved():
-    _, closed = cost_of_turns(CLAUDE, Reading(), 80)
-    _, killed = cost_of_turns(CLAUDE, closed, 86, 92)
-    assert cost_of_turns(CLAUDE, killed, 86)[0] == [6]
+@pytest.mark.parametrize("dollars", [6, 12, 20])
+async def test_claudes_cost_is_exact_after_an_import_and_after_a_kill(harness, dollars):
+    async def claude(turn):
+        nonlocal total
+        if turn.text != "/model":
+            report(turn, total := total + dollars)
+        elif "emitRawSDKMessages" in harness.agent.calls("session/load")[-1]["_meta"]["claudeCode"]:
+            result = {"sessionId": turn.session_id, "message": {"total_cost_usd": total}}
+            turn.run.send({"method": "_claude/sdkMessage", "params": result})
+        await echo(turn)
+
+    harness.agent.greeting["agentInfo"]["name"], harness.agent.script = CLAUDE, claude
+    room, harness.agent.saved["imported"] = await harness.channel(), []
+    harness.state_dir.mkdir()
+    (harness.state_dir / "thread_map.json").write_text(json.dumps({key_of(room): "imported"}))
+    for turns in (1, 2, 3):
+        total = 80  # It was last saved at this.
+        await harness.start()
+        assert (await harness.ask(room, "hi")).startswith("You said: hi")
+        assert (await today(harness)).cost == turns * dollars
+        await harness.crash()
 
 
 def test_hermes_reports_totals_that_start_again_with_its_process():

@@ -251,8 +251,8 @@ class Child:
                 self.send(
                     {"id": message["id"], "result": {"outcome": {"outcome": "cancelled"}}}, key
                 )
-        elif method in ("session/update", "_goose/unstable/session/update"):
-            if not isinstance(update := dig(params, "update"), dict):
+        elif method in quirks.UPDATES:
+            if not isinstance(update := quirks.update_in(method, params), dict):
                 return False
             if route:
                 route.on_update(update)

@@ -102,12 +102,8 @@ class Meter:
         first = name not in self._seen
         if not total and not first:  # A turn that failed early may report nothing at all.
             return
-        if total < before:
-            # It has started again: from nothing, or from where this agent last saved it.
-            saved = reading.saved_cost if name == "cost" and first else 0
-            before = saved if self._quirks.cost_falls_back and saved <= total else 0
-        if first and name == "cost":
-            reading = attrs.evolve(reading, saved_cost=before)
+        if total < before:  # It has started again.
+            before = 0
         self._seen.add(name)
         self._reading = attrs.evolve(reading, totals=reading.totals | {name: total})
         if total or before:  # A model without a price reports 0 for ever.

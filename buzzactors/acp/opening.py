@@ -32,6 +32,7 @@ class Opening:
         self._around = around
         self._agent_id = openclaw.agent_id(around.options.agent_args)
         self._cwd = request.briefing.cwd or cwd
+        self._cost_in_doubt = False
 
     async def run(self) -> tuple[Session, m.Opened]:
         child, request = self._child, self._request
@@ -46,6 +47,8 @@ class Opening:
             # With `prefixCwd: false` this prompt would never be answered.
             await self._call("session/prompt", {"sessionId": id, "prompt": [m.text_block("/stop")]})
         await self._configure(session, starting_mode)
+        if restored and self._cost_in_doubt:
+            await self._ask_for_cost(id)
         child.trace("session_resolved", request.key, {"sessionId": id, "isNewSession": is_new})
         captured = {name: result.get(name) for name in ("configOptions", "modes", "models")}
         chosen = {"sessionId": id, "modelOverridden": bool(request.briefing.model)}
@@ -64,6 +67,7 @@ class Opening:
     async def _restored(self, id: str) -> tuple[Session, Json] | None:
         # It listens from now on, since a restore may say what the session has cost so far.
         reading = await self._around.store.read(spending.last_reading, self._request.key)
+        self._cost_in_doubt = self._doubts(reading)
         session = self._listen(id, reading, stored_id=id)
         result = None
         try:
@@ -72,6 +76,22 @@ class Opening:
             if result is None and self._child.routes.get(id) is session:
                 del self._child.routes[id]
         return None if result is None else (session, result)
+
+    def _doubts(self, reading: records.Reading | None) -> bool:
+        """Whether the session's cost may go on from another total than the one that we last saw."""
+        if not self._child.quirks.cost_falls_back:
+            return False
+        if reading is None or (reading.past_unknown and "cost" not in reading.totals):
+            return True
+        may_have_died = self._request.cut_off or reading.process != self._child.token
+        return "cost" in reading.totals and may_have_died
+
+    async def _ask_for_cost(self, id: str) -> None:
+        prompt = [m.text_block(quirks.CLAUDES_FREE_COMMAND)]
+        try:
+            await self._call("session/prompt", {"sessionId": id, "prompt": prompt})
+        except RpcError as error:
+            log.warning("cannot learn the cost so far: %s", error, extra={"key": self._request.key})
 
     async def _started(self) -> tuple[Session, Json]:
         own_key = ""
@@ -166,6 +186,8 @@ class Opening:
             meta["sessionTitle"] = briefing.title
         if child.quirks.takes_claude_options and (options := self._claude_options()):
             meta["claudeCode"] = {"options": options}
+        if stored_id and self._cost_in_doubt:
+            meta.setdefault("claudeCode", {})["emitRawSDKMessages"] = [{"type": "result"}]
         private = () if child.quirks.pools_mcp_servers else briefing.private_mcp_servers
         by_name = {server["name"]: server for server in briefing.mcp_servers + private}
         servers = [

@@ -7,7 +7,7 @@ from pathlib import PurePath
 import attrs
 
 from buzzactors.acp.jsonrpc import RpcError
-from buzzactors.base.text import Json
+from buzzactors.base.text import Json, dig
 
 LOGIN_NEEDED = -32000
 _RESOURCE_NOT_FOUND = -32002
@@ -18,6 +18,10 @@ _TAKE_NO_ACP_ARGUMENT = {
     "buzz-agent", "hermes-acp",
 }  # fmt: skip
 OPENCODE_ASKING_MODE = "ask-first"  # We add it to its configuration.
+
+UPDATES = ("session/update", "_goose/unstable/session/update", "_claude/sdkMessage")
+# Claude answers this without its model, and the raw result has the session's cost so far.
+CLAUDES_FREE_COMMAND = "/model"
 
 _NOT_OPEN = re.compile(r"session( \S+)? not found", re.IGNORECASE)
 _PASSING = re.compile(
@@ -64,7 +68,7 @@ class Quirks:
     reports_each_model_call: bool = False
     result_has_running_totals: bool = False
     totals_end_with_process: bool = False
-    # After a kill, a session's cost goes on from where it was last saved.
+    # After a kill, a session's cost goes on from where it was last saved, which it does not say.
     cost_falls_back: bool = False
 
 
@@ -183,6 +187,14 @@ def session_is_gone(error: RpcError) -> bool:
 def session_is_not_open(error: RpcError) -> bool:
     """Of an error from a prompt."""
     return error.code == _RESOURCE_NOT_FOUND or bool(_NOT_OPEN.search(str(error)))
+
+
+def update_in(method: str, params: object) -> object:
+    """The session update that one of the UPDATES amounts to."""
+    if method == "_claude/sdkMessage":
+        cost = {"amount": dig(params, "message", "total_cost_usd"), "currency": "USD"}
+        return {"sessionUpdate": "usage_update", "cost": cost}
+    return dig(params, "update")
 
 
 def reached_cost_cap(error: RpcError) -> bool:

@@ -119,7 +119,6 @@ class Reading:
 
     totals: dict[str, float] = attrs.field(factory=dict)
     past_unknown: bool = False  # a total that is not here may include what was spent elsewhere
-    saved_cost: float = 0  # the cost from which the session's last opening went on
     process: str = ""  # the child that reported them
 
 

@@ -3,9 +3,10 @@
 import json
 import os
 import shutil
+import sqlite3
 import sys
 import threading
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 
 import attrs
 import pytest
@@ -95,6 +96,12 @@ def only(*names):
 
 def shell(command):
     return f"SH-{command.encode().hex()}"
+
+
+def cost_so_far(service):
+    with closing(sqlite3.connect(service.state_dir / "buzzactors.db")) as db:
+        notes = db.execute("SELECT value FROM notes WHERE topic = 'spending'").fetchall()
+    return sum(json.loads(note)["cost"] for (note,) in notes)
 
 
 async def test_separate_contexts_survive_kill_9_and_a_reset_empties_one(bench):
@@ -250,6 +257,32 @@ async def test_a_tool_that_never_asks_is_kept_from_guests(unstarted, relay_url):
 async def test_the_tokens_of_a_turn_with_several_calls_are_counted_once(bench):
     await bench.bot_says(asked := await bench.say(await bench.channel(), "LOOP-2"), "seen:")
     assert "30 tokens in, 15 out" in await bench.ask(asked.value("h"), "!status", under=asked)
+
+
+@only("claude")
+async def test_a_turns_cost_is_counted_after_a_kill_and_after_an_import(bench):
+    service = bench.service
+    await bench.answer(root := await bench.say(room := await bench.channel(), "hello"))
+
+    async def cost_of_a_turn(calls):
+        before = cost_so_far(service)
+        asked = await bench.say(room, f"LOOP-{calls - 1}", under=root)
+        await eventually(lambda: bench.has_settled(asked), PATIENCE)
+        return cost_so_far(service) - before
+
+    # A call for the session's title may be among any turn's.
+    usual = await cost_of_a_turn(10)
+    assert usual > 0
+    await service.kill_agent()
+    await service.kill()
+    await service.start()
+    assert await cost_of_a_turn(20) == pytest.approx(2 * usual, rel=0.15)
+    await service.stop()
+    await trio.sleep(6)  # A first start looks back for a few seconds.
+    for file in service.state_dir.glob("buzzactors.db*"):
+        file.unlink()
+    await service.start()
+    assert await cost_of_a_turn(10) == pytest.approx(usual, rel=0.15)
 
 
 @only("openclaw", "hermes")
