@@ -81,6 +81,7 @@ class Service:
             check=settings.check_agent,
             folders=settings.folders,
             admits_guests=settings.admits_guests,
+            has_budget=bool(settings.conversation.daily_budget),
             mailbox=agent_mailbox,
         )
         around = Surroundings(

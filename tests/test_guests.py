@@ -290,6 +290,19 @@ async def test_opencode_is_given_a_mode_that_asks_beside_the_operators_settings(
     ]
 
 
+@pytest.mark.parametrize(("plugins", "pure"), [([], "0"), (["theirs"], "true")])
+async def test_opencodes_pure_mode_is_lifted_only_if_it_keeps_no_plugin_out(harness, plugins, pure):
+    launcher = harness.launcher
+    launcher.argv, launcher.env["OPENCODE_PURE"] = ["opencode", "acp"], "true"
+    launcher.outputs["debug config"] = json.dumps({"plugin": plugins})
+    launcher.outputs["debug agent build"] = json.dumps(
+        {"permission": [rule("*", "allow")], "tools": {}}
+    )
+    await harness.start(respond_to="anyone")
+    assert launcher.env["OPENCODE_PURE"] == pure
+    assert ("OPENCODE_CONFIG_CONTENT" in launcher.env) == (not plugins)
+
+
 def act_as_openclaw(harness, *, policy="security=allowlist, ask=on-miss", tools="exec", **gateway):
     async def command(turn):
         turn.say(

@@ -16,7 +16,7 @@ from buzzactors.acp.child import Child, ChildGone
 from buzzactors.acp.guests import Guests
 from buzzactors.acp.hiding import Hiding
 from buzzactors.acp.jsonrpc import RpcError
-from buzzactors.acp.keeper import CannotStart, Keeper, start_child
+from buzzactors.acp.keeper import CannotStart, Demands, Keeper, start_child
 from buzzactors.acp.messages import Ended, Ending
 from buzzactors.acp.opening import Opening, RestoreFailed
 from buzzactors.acp.options import AgentOptions
@@ -46,6 +46,7 @@ class Agent:
     check: Callable[[Child], None]  # raises Misconfigured for an agent that the settings rule out
     folders: Sequence[Path]  # all of its working directories
     admits_guests: bool
+    has_budget: bool
     mailbox: Mailbox = attrs.field(factory=Mailbox)
 
     @property
@@ -92,6 +93,7 @@ class _Actor:
                     agent.late_text,
                     agent.show,
                     self._tasks,
+                    launcher=agent.launcher,
                     guests=self._guests,
                     admits_guests=agent.admits_guests,
                 )
@@ -121,9 +123,9 @@ class _Actor:
         child = await start_child(
             self._tasks,
             agent.launcher,
+            Demands(agent.folders, must_ask=must_ask, has_budget=agent.has_budget),
             number=number,
             trace=agent.trace,
-            asking_in=agent.folders if must_ask else (),
         )
         agent.check(child)
         if number == 0:

@@ -9,6 +9,7 @@ from buzzactors.acp import config, modes, openclaw, probe
 from buzzactors.acp.child import Child
 from buzzactors.acp.guests import Guests
 from buzzactors.acp.jsonrpc import RpcError
+from buzzactors.acp.keeper import Demands
 from buzzactors.acp.options import AgentOptions
 from buzzactors.acp.process import SystemLauncher
 from buzzactors.base.errors import Fatal
@@ -27,7 +28,7 @@ class Examination:
 
     async def run(self) -> None:
         try:
-            async with probe.visit(self.launcher, asking_in=self.folders) as child:
+            async with probe.visit(self.launcher, Demands(self.folders, must_ask=True)) as child:
                 version = dig(child.greeting, "agentInfo", "version") or ""
                 self.report(Finding("agent", f"{child.name} {version}"))
                 self.report(_capabilities(child))

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
+import attrs
 import trio
 
 from buzzactors.acp import opencode, quirks
@@ -30,22 +31,31 @@ class CannotStart(Exception):
         self.missing = missing
 
 
+@attrs.frozen
+class Demands:
+    """What some agents can do only if they are set up for it as they start."""
+
+    folders: Sequence[Path] = ()  # its working directories
+    must_ask: bool = False
+    has_budget: bool = False
+
+
 async def start_child(
     tasks: trio.Nursery,
     launcher: Launcher,
+    demands: Demands,
     *,
     number: int = 0,
     trace: Callable[[Trace], None] | None = None,
-    asking_in: Sequence[Path] = (),
 ) -> Child:
-    """`asking_in` names the working directories, if the agent has to be able to ask first."""
     start = partial(_start, tasks, launcher, number=number, trace=trace)
     # It reads its configuration as it starts, so its greeting would tell us too late.
-    if asking_in and quirks.is_named_in(launcher.argv, "opencode"):
+    if (demands.must_ask or demands.has_budget) and quirks.is_named_in(launcher.argv, "opencode"):
         try:
-            return await start(env=await opencode.asking_environment(launcher, asking_in))
-        except (CannotStart, opencode.UnknownRules) as error:
-            log.warning("starting OpenCode without a mode that asks: %s", error)
+            env = await opencode.environment(launcher, demands.folders, must_ask=demands.must_ask)
+            return await start(env=env)
+        except (CannotStart, opencode.CannotConfigure) as error:
+            log.warning("starting OpenCode without our plugin and its mode that asks: %s", error)
     return await start(env={})
 
 

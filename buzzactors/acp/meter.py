@@ -1,5 +1,6 @@
 """Turns what an agent reports, by the turn or as running totals, into what it has spent. No I/O."""
 
+import math
 from typing import TypeGuard
 
 import attrs
@@ -102,7 +103,7 @@ class Meter:
         first = name not in self._seen
         if not total and not first:  # A turn that failed early may report nothing at all.
             return
-        if total < before:  # It has started again.
+        if total < before and not math.isclose(total, before):  # It has started again.
             before = 0
         self._seen.add(name)
         self._reading = attrs.evolve(reading, totals=reading.totals | {name: total})

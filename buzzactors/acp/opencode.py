@@ -1,7 +1,6 @@
-"""OpenCode runs tools unasked in all of its modes, so its configuration is given one that asks."""
+"""What OpenCode lacks is added to its configuration: a mode that asks, and cost in mid-turn."""
 
 import json
-import logging
 import tempfile
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
@@ -11,9 +10,8 @@ from buzzactors.acp.process import Launcher
 from buzzactors.acp.quirks import OPENCODE_ASKING_MODE
 from buzzactors.base.text import Json, dig, from_json, objects
 
-log = logging.getLogger(__name__)
-
 _VARIABLE = "OPENCODE_CONFIG_CONTENT"
+_PURE = "OPENCODE_PURE"  # It keeps all plugins out, and ours too.
 _NPM_RETRIES = "npm_config_fetch_retries"
 _OWN_TOOLS = {
     "apply_patch", "bash", "codesearch", "edit", "glob", "grep", "invalid", "list", "lsp",
@@ -26,17 +24,40 @@ _HARMLESS = ("todowrite", "external_directory")
 _LEAD_TO_OTHER_RULES = ("task", "plan_enter")
 
 
-class UnknownRules(Exception):
-    """Without them, `ask` might take the place of an operator's `deny`."""
+class CannotConfigure(Exception):
+    """Our additions would undo something that the operator has chosen, or might."""
 
 
-async def asking_environment(launcher: Launcher, folders: Sequence[Path]) -> dict[str, str]:
+async def environment(
+    launcher: Launcher, folders: Sequence[Path], *, must_ask: bool
+) -> dict[str, str]:
+    """The variables that load our plugin, for a child that works in these folders."""
     config = from_json(launcher.env.get(_VARIABLE) or "{}")
     if not isinstance(config, dict):
-        raise UnknownRules(f"{_VARIABLE} is not a JSON object")
-    if launcher.env.get("OPENCODE_PURE"):
-        log.warning("OPENCODE_PURE keeps our plugin out, so some guests' commands can run unasked")
-    agents = [await _default_agent(folder, launcher) for folder in folders]
+        raise CannotConfigure(f"{_VARIABLE} is not a JSON object")
+    if "--pure" in launcher.argv:
+        raise CannotConfigure(f"--pure keeps our plugin out; set {_PURE}=1 in its place")
+    env = _without_npm_retries(launcher)
+    if launcher.env.get(_PURE, "").lower() not in ("", "0", "false"):
+        for folder in folders:
+            if (await _debug(launcher, folder, "config")).get("plugin"):
+                raise CannotConfigure(f"{_PURE} keeps plugins out; remove them, or unset it")
+        env[_PURE] = "0"  # It has no other plugin to keep out.
+    if must_ask:
+        mode = _asking_mode([await _default_agent(launcher, folder) for folder in folders])
+        config["agent"] = (config.get("agent") or {}) | {OPENCODE_ASKING_MODE: mode}
+    config["plugin"] = [*(config.get("plugin") or []), _PLUGIN.as_uri()]
+    return env | {_VARIABLE: json.dumps(config)}
+
+
+async def cost_so_far(launcher: Launcher, session_id: str) -> float | None:
+    messages = objects(dig(await _ask(launcher, ["export", session_id]), "messages"))
+    costs = [dig(message, "info", "cost") for message in messages]
+    return sum(cost for cost in costs if isinstance(cost, int | float)) if messages else None
+
+
+def _asking_mode(agents: Sequence[Json]) -> Json:
+    """`agents` has the default agent of each folder."""
     rules = list(agents[0]["permission"])
     for other in agents[1:]:
         # The mode is one for all folders, so what any of them denies is denied in all.
@@ -46,14 +67,13 @@ async def asking_environment(launcher: Launcher, folders: Sequence[Path]) -> dic
     added = {tool for agent in agents for tool in agent["tools"] if tool not in _OWN_TOOLS}
     mode = {
         "mode": "primary",
+        "disable": True,  # Our plugin enables it.
         "description": "Asks before every tool. Guests' turns run in it.",
         "permission": tightened(rules, denied=[*_LEAD_TO_OTHER_RULES, *sorted(added)]),
     }
     if prompt := agents[0]["prompt"]:
         mode["prompt"] = prompt
-    config["agent"] = (config.get("agent") or {}) | {OPENCODE_ASKING_MODE: mode}
-    config["plugin"] = [*(config.get("plugin") or []), _PLUGIN.as_uri()]
-    return {_VARIABLE: json.dumps(config), **_without_npm_retries(launcher)}
+    return mode
 
 
 def _without_npm_retries(launcher: Launcher) -> dict[str, str]:
@@ -61,20 +81,28 @@ def _without_npm_retries(launcher: Launcher) -> dict[str, str]:
     return {_NPM_RETRIES: launcher.env.get(_NPM_RETRIES, "0")}
 
 
-async def _default_agent(folder: Path, launcher: Launcher) -> Json:
-    async def debug(*what: str) -> object:
-        # The command can leave a lock in its state, for which our child would wait a minute.
-        with tempfile.TemporaryDirectory() as state:
-            env = {"XDG_STATE_HOME": state, **_without_npm_retries(launcher)}
-            return from_json(await launcher.output(["debug", *what], cwd=folder, more_env=env))
+async def _ask(launcher: Launcher, args: Sequence[str], folder: Path | None = None) -> object:
+    # The command can leave a lock in its state, for which our child would wait a minute.
+    with tempfile.TemporaryDirectory() as state:
+        env = {"XDG_STATE_HOME": state, **_without_npm_retries(launcher)}
+        return from_json(await launcher.output(args, cwd=folder, more_env=env))
 
-    if isinstance(config := await debug("config"), dict):
-        agent = await debug("agent", str(config.get("default_agent") or "build"))
-        rules, tools = objects(dig(agent, "permission")), dig(agent, "tools")
-        fields = [rule.get(name) for rule in rules for name in ("permission", "pattern", "action")]
-        if rules and isinstance(tools, dict) and all(isinstance(field, str) for field in fields):
-            return {"permission": rules, "tools": tools, "prompt": dig(agent, "prompt")}
-    raise UnknownRules(f"`opencode debug agent` gave no rules in {folder}")
+
+async def _debug(launcher: Launcher, folder: Path, *what: str) -> Json:
+    if not isinstance(answer := await _ask(launcher, ["debug", *what], folder), dict):
+        raise CannotConfigure(f"`opencode debug {what[0]}` gave no answer in {folder}")
+    return answer
+
+
+async def _default_agent(launcher: Launcher, folder: Path) -> Json:
+    name = (await _debug(launcher, folder, "config")).get("default_agent") or "build"
+    agent = await _debug(launcher, folder, "agent", str(name))
+    rules, tools = objects(agent.get("permission")), agent.get("tools")
+    fields = [rule.get(field) for rule in rules for field in ("permission", "pattern", "action")]
+    # Without its rules, `ask` might take the place of an operator's `deny`.
+    if not (rules and isinstance(tools, dict) and all(isinstance(f, str) for f in fields)):
+        raise CannotConfigure(f"`opencode debug agent` gave no rules in {folder}")
+    return {"permission": rules, "tools": tools, "prompt": agent.get("prompt")}
 
 
 def tightened(rules: Sequence[Mapping[str, str]], *, denied: Sequence[str]) -> Json:

@@ -6,7 +6,7 @@ from typing import Any
 
 import trio
 
-from buzzactors.acp import config, modes, openclaw, quirks
+from buzzactors.acp import config, modes, openclaw, opencode, quirks
 from buzzactors.acp import messages as m
 from buzzactors.acp.child import Child
 from buzzactors.acp.jsonrpc import RpcError
@@ -67,6 +67,9 @@ class Opening:
     async def _restored(self, id: str) -> tuple[Session, Json] | None:
         # It listens from now on, since a restore may say what the session has cost so far.
         reading = await self._around.store.read(spending.last_reading, self._request.key)
+        if reading is None and self._child.quirks.exports_sessions:
+            cost = await opencode.cost_so_far(self._around.launcher, id)
+            reading = None if cost is None else records.Reading({"cost": cost})
         self._cost_in_doubt = self._doubts(reading)
         session = self._listen(id, reading, stored_id=id)
         result = None

@@ -11,7 +11,7 @@ from buzzactors.acp.actor import start_failure
 from buzzactors.acp.child import Child, ChildGone
 from buzzactors.acp.hiding import Hiding
 from buzzactors.acp.jsonrpc import RpcError
-from buzzactors.acp.keeper import CannotStart, start_child
+from buzzactors.acp.keeper import CannotStart, Demands, start_child
 from buzzactors.acp.process import SystemLauncher
 from buzzactors.base.errors import Fatal, first_cause
 from buzzactors.base.text import Json
@@ -24,13 +24,11 @@ def launcher_for(
 
 
 @asynccontextmanager
-async def visit(
-    launcher: SystemLauncher, *, asking_in: Sequence[Path] = ()
-) -> AsyncIterator[Child]:
+async def visit(launcher: SystemLauncher, demands: Demands | None = None) -> AsyncIterator[Child]:
     """Whatever goes wrong with the agent comes out as Fatal."""
     try:
         async with trio.open_nursery() as tasks:
-            child = await start_child(tasks, launcher, asking_in=asking_in)
+            child = await start_child(tasks, launcher, demands or Demands())
             yield child
             await child.stop(within=1)
     except BaseExceptionGroup as errors:

@@ -70,6 +70,7 @@ class Quirks:
     totals_end_with_process: bool = False
     # After a kill, a session's cost goes on from where it was last saved, which it does not say.
     cost_falls_back: bool = False
+    exports_sessions: bool = False  # Its `export` command tells what a session has cost.
 
 
 _NO_COST, _NO_TOKENS = "reports no cost", "reports no tokens"
@@ -85,6 +86,7 @@ _BY_NAME = {
     ),
     "opencode": Quirks(
         list_tells_if_gone=True,
+        exports_sessions=True,
         asking_modes=(OPENCODE_ASKING_MODE,),
         pools_mcp_servers=True,
         no_tokens="reports the tokens of only a turn's last model call",

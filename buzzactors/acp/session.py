@@ -19,6 +19,7 @@ from buzzactors.acp.messages import Ended, Ending
 from buzzactors.acp.meter import Meter
 from buzzactors.acp.options import AgentOptions
 from buzzactors.acp.permissions import Permissions
+from buzzactors.acp.process import Launcher
 from buzzactors.acp.session_config import SessionConfig
 from buzzactors.acp.transcript import MAX_ANSWER, MAX_TOOLS, Transcript
 from buzzactors.actors import Letter, Mailbox
@@ -54,6 +55,7 @@ class Surroundings:
     late_text: Mailbox
     show: Callable[[m.Progress], None]
     tasks: trio.Nursery
+    launcher: Launcher
     guests: Guests
     admits_guests: bool
 

@@ -146,6 +146,7 @@ async def opencode(home, model_url, env):
                 "models": {
                     "stub": {
                         "cost": {"input": 1000, "output": 1000},
+                        "limit": {"context": 200000, "output": 4096},  # or it reports no cost
                         "modalities": {"input": ["text", "image"], "output": ["text"]},
                     }
                 },

@@ -101,7 +101,7 @@ def shell(command):
 def cost_so_far(service):
     with closing(sqlite3.connect(service.state_dir / "buzzactors.db")) as db:
         notes = db.execute("SELECT value FROM notes WHERE topic = 'spending'").fetchall()
-    return sum(json.loads(note)["cost"] for (note,) in notes)
+    return sum(json.loads(note).get("cost", 0) for (note,) in notes)
 
 
 async def test_separate_contexts_survive_kill_9_and_a_reset_empties_one(bench):
@@ -216,6 +216,22 @@ async def test_a_guests_command_that_looks_harmless_is_asked_about_too(bench, re
     assert kept.read_text() == "text"
 
 
+@only("opencode")
+@pytest.mark.parametrize("has_plugin", [False, True])
+async def test_a_pure_opencode_asks_too_or_serves_no_guest(unstarted, relay_url, has_plugin):
+    bench, work = unstarted, unstarted.service.cwd
+    bench.service.env["OPENCODE_PURE"] = "1"
+    if has_plugin:
+        (work / ".opencode/plugin").mkdir(parents=True)
+        (work / ".opencode/plugin/theirs.js").write_text(
+            f'import fs from "fs"; fs.writeFileSync("{work}/made", "")'
+        )
+    await bench.service.start()
+    told = await bench.ask(await bench.channel(), shell("> made"), by=User(relay_url))
+    assert ("cannot work for guests" if has_plugin else "> made") in told
+    assert not (work / "made").exists()
+
+
 @only("claude")
 async def test_a_guest_cannot_have_a_file_read_by_mentioning_it(bench, relay_url):
     (bench.service.cwd / "notes.txt").write_text("MARK-private")
@@ -259,9 +275,11 @@ async def test_the_tokens_of_a_turn_with_several_calls_are_counted_once(bench):
     assert "30 tokens in, 15 out" in await bench.ask(asked.value("h"), "!status", under=asked)
 
 
-@only("claude")
-async def test_a_turns_cost_is_counted_after_a_kill_and_after_an_import(bench):
-    service = bench.service
+@only("claude", "opencode")
+async def test_a_turns_cost_is_counted_after_a_kill_and_after_an_import(unstarted):
+    bench, service = unstarted, unstarted.service
+    service.settings["respond_to"] = "owner-only"
+    await service.start()
     await bench.answer(root := await bench.say(room := await bench.channel(), "hello"))
 
     async def cost_of_a_turn(calls):
@@ -318,9 +336,13 @@ async def test_the_agents_shell_reads_neither_the_key_nor_the_state(unstarted, t
     assert (service.cwd / "found").read_bytes() == b"end\n"
 
 
-@only("claude")
-async def test_a_runaway_turn_is_stopped_near_the_budget(unstarted):
-    unstarted.service.settings["daily_budget"] = 0.0005
+@pytest.mark.parametrize(
+    ("unstarted", "budget"),
+    [("claude", {"daily_budget": 0.0005}), ("opencode", {"daily_budget": 0.05})],
+    indirect=["unstarted"],
+)
+async def test_a_runaway_turn_is_stopped_near_the_budget(unstarted, budget):
+    unstarted.service.settings |= {"respond_to": "owner-only", **budget}
     await unstarted.service.start()
     assert "budget is used up" in await unstarted.ask(await unstarted.channel(), "LOOP-100")
     assert unstarted.model.loops_left > 80
