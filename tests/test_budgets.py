@@ -226,6 +226,38 @@ async def test_the_tokens_of_each_model_call_stop_a_turn_and_are_counted(harness
     assert (await today(harness)).tokens == 3003
 
 
+@pytest.mark.parametrize(
+    ("tokens_a_call", "told", "counted"),
+    [
+        (1000, "used up (3,000 of 2,000 tokens)", 3000),
+        (10, "Done.", 230),
+        (0, "used up (about 3,000 of 2,000 tokens)", 0),
+    ],
+)
+async def test_where_tokens_come_only_at_the_end_a_turn_is_stopped_on_an_estimate(
+    harness, tokens_a_call, told, counted
+):
+    total = 0
+
+    async def hermes(turn):
+        nonlocal total
+        turn.update("usage_update", used=1000, size=200_000)
+        for call in range(20):
+            total += tokens_a_call
+            turn.usage = {"inputTokens": total}
+            for kind, status in (("tool_call", "pending"), ("tool_call_update", "completed")):
+                for tool in "ab":
+                    turn.update(kind, toolCallId=f"{call}{tool}", status=status)
+            await trio.sleep(1)
+        turn.say("Done.")
+
+    harness.agent.greeting["agentInfo"]["name"], harness.agent.script = "hermes-agent", hermes
+    room = await harness.channel()
+    await harness.start(daily_token_budget=2000)
+    assert told in await harness.ask(room, "go")
+    assert (await today(harness)).tokens == counted
+
+
 @pytest.mark.parametrize(("cost", "told"), [(3, "budget is used up"), (1, "You said")])
 async def test_claude_is_given_a_cap_and_goes_on_if_today_has_room(harness, cost, told):
     async def capped(turn):

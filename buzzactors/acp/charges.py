@@ -4,7 +4,7 @@ import secrets
 
 import trio
 
-from buzzactors.acp.messages import Usage, UsageReported
+from buzzactors.acp.messages import Usage, UsageEstimated, UsageReported
 from buzzactors.acp.meter import Meter
 from buzzactors.actors import Mailbox
 from buzzactors.base.text import Json
@@ -29,6 +29,15 @@ class Charges:
         if not self._write_is_due:
             self._write_is_due = True
             tasks.start_soon(self._write_and_tell)
+
+    def on_tool_update(self, update: Json) -> None:
+        if update["sessionUpdate"] == "tool_call":
+            self.meter.on_tool_start()
+        if update.get("status") in ("completed", "failed"):
+            self.meter.on_tool_end()
+            # Stopped now, while it waits for its model, Hermes still reports the turn's tokens.
+            if tokens := self.meter.unreported_tokens:
+                self._caller.nudge(UsageEstimated(tokens))
 
     async def end_turn(self, reported: object) -> Usage | None:
         usage = self.meter.end_turn(reported)

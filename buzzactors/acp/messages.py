@@ -19,6 +19,7 @@ class Ending(Enum):
     OVERTIME = auto()
     TOO_LONG = auto()
     OVER_BUDGET = auto()
+    SEEMS_OVER_BUDGET = auto()  # by our estimate, which its final report may correct
     NOT_FOR_GUESTS = auto()  # the model saw nothing
     STOPPED_ASKING = auto()  # it left its asking mode in a guest's turn
     AT_COST_CAP = auto()  # the agent stopped at the cap that its session was opened with
@@ -204,6 +205,13 @@ class PermissionWithdrawn:
 @attrs.frozen
 class UsageReported:
     """To a session's caller: the store has more of what it has spent."""
+
+
+@attrs.frozen
+class UsageEstimated:
+    """To a session's caller: about what the running turn has used, and not reported yet."""
+
+    tokens: int
 
 
 @attrs.frozen

@@ -43,9 +43,20 @@ class Meter:
         self._turn: Amounts = {}
         # Tokens are counted as the model's calls report them, until the turn's result says more.
         self._this_call = self._provisional = 0.0
+        self._context = 0.0  # tokens, as last reported
+        self._calls, self._in_tools = 0, False  # the turn's model calls that have asked for tools
+
+    @property
+    def unreported_tokens(self) -> int:
+        """An estimate of the running turn's, for an agent that reports them only at its end."""
+        if not self._quirks.result_has_running_totals:
+            return 0
+        per_call = self._reading.tokens_per_call
+        return int(self._calls * (self._context if per_call is None else per_call))
 
     def begin_turn(self) -> None:
         self._turn, self._this_call, self._provisional = {}, 0, 0
+        self._calls, self._in_tools = 0, False
         if (totals := self._on_restore) is not None:
             self._on_restore = None
             for name, total in totals.items():
@@ -54,6 +65,8 @@ class Meter:
             self._turn = {}
 
     def on_update(self, update: Json) -> None:
+        if _is_amount(used := update.get("used")):
+            self._context = used
         totals = _amounts(update, _TOTALS_IN_UPDATES)
         cost = update.get("cost")
         if dig(cost, "currency") in ("USD", None) and _is_amount(amount := dig(cost, "amount")):
@@ -63,15 +76,18 @@ class Meter:
             return
         for name, total in totals.items():
             self._count_total(name, total)
-        used = update.get("used")
         if self._quirks.reports_each_model_call and _is_amount(used) and used > self._this_call:
             self._provisional += used - self._this_call
             self._count("input_tokens", used - self._this_call)
             self._this_call = used
 
+    def on_tool_start(self) -> None:
+        self._calls += not self._in_tools  # One call may ask for several tools.
+        self._in_tools = True
+
     def on_tool_end(self) -> None:
         """The model is called again, so the next report is no revision of the last."""
-        self._this_call = 0
+        self._this_call, self._in_tools = 0, False
 
     def end_turn(self, reported: object) -> Usage | None:
         """`reported` is the usage in the prompt's result, which a failed turn does not have."""
@@ -87,6 +103,10 @@ class Meter:
         turn, self._turn, self._provisional = self._turn, {}, 0
         if not turn:
             return None
+        if self._quirks.result_has_running_totals:
+            tokens = turn.get("input_tokens", 0) + turn.get("output_tokens", 0)
+            per_call = int(tokens / (self._calls + 1))
+            self._reading = attrs.evolve(self._reading, tokens_per_call=per_call)
         cost = turn.pop("cost", None)
         return Usage(cost=cost, **{name: int(amount) for name, amount in turn.items()})
 

@@ -43,7 +43,7 @@ _ENDINGS = {
     "refusal": Ending.DECLINED,
     "cancelled": Ending.GAVE_UP,
 }
-_YIELD_TO_AN_ANSWER = (Ending.CANCELLED, Ending.OVER_BUDGET)
+_YIELD_TO_AN_ANSWER = (Ending.CANCELLED, Ending.OVER_BUDGET, Ending.SEEMS_OVER_BUDGET)
 
 
 @attrs.frozen
@@ -132,8 +132,7 @@ class Session:
                 self._goose_run = dig(update, "_meta", "goose", "activeRunId") or self._goose_run
             case "tool_call" | "tool_call_update":
                 self._permissions.on_call_update(update)
-                if update.get("status") in ("completed", "failed"):
-                    self._charges.meter.on_tool_end()
+                self._charges.on_tool_update(update)
             case "config_option_update" | "current_mode_update":
                 self.config.on_update(update)
                 self._check_mode()

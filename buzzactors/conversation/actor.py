@@ -96,6 +96,8 @@ class Conversation:
                 await approvals.withdraw(message.request)
             case acp.UsageReported():
                 await self._watch_budget()
+            case acp.UsageEstimated(tokens):
+                await self._watch_budget(tokens)
             case Stop(deadline):
                 await self._step(life.Shutdown(deadline))
             case _:
@@ -112,10 +114,11 @@ class Conversation:
         elif now >= self._idle_at:
             await self._step(life.Idle())
 
-    async def _watch_budget(self) -> None:
-        turn = self._turn
-        if turn and not turn.interrupted and (spent := await budget.overrun(self._around)):
-            await turn.stop_over_budget(spent)
+    async def _watch_budget(self, unreported_tokens: int = 0) -> None:
+        if not (turn := self._turn) or turn.interrupted:
+            return
+        if spent := await budget.overrun(self._around, unreported_tokens):
+            await turn.stop_over_budget(spent, estimated=bool(unreported_tokens))
 
     # What to do next
 
@@ -384,6 +387,8 @@ class Conversation:
             self._postponed.insert(0, SessionLost())
         if ended.ending is Ending.AT_COST_CAP:
             ended = await budget.at_cost_cap(self._around, ended)
+        elif ended.ending is Ending.SEEMS_OVER_BUDGET:
+            ended = await budget.after_estimate(self._around, ended)
         if ended.usage:
             await ledger.read_usage()
         budget.tell_what_was_metered(self._around, ended)

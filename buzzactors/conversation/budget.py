@@ -49,21 +49,22 @@ def trouble(options: ConversationOptions, seen: Metered) -> str:
     return ""
 
 
-async def _used(around: Surroundings) -> tuple[float, str]:
+async def _used(around: Surroundings, more_tokens: int = 0) -> tuple[float, str]:
     """The share that is gone of the tighter budget, and that in words."""
     dollars, tokens = around.options.daily_budget, around.options.daily_token_budget
     if not dollars and not tokens:
         return 0, ""
     spent = await around.store.read(spending.today)
+    spent = attrs.evolve(spent, tokens=spent.tokens + more_tokens)
     return max(
         (spent.cost / dollars, f"${spent.cost:.2f} of ${dollars:.2f}") if dollars else (-1, ""),
         (spent.tokens / tokens, f"{spent.tokens:,} of {tokens:,} tokens") if tokens else (-1, ""),
     )
 
 
-async def overrun(around: Surroundings) -> str:
+async def overrun(around: Surroundings, unreported_tokens: int) -> str:
     """What has been spent, in words, if running turns have to stop."""
-    share, words = await _used(around)
+    share, words = await _used(around, unreported_tokens)
     return words if share >= STOP_AT else ""
 
 
@@ -78,6 +79,16 @@ async def at_cost_cap(around: Surroundings, ended: Ended) -> Ended:
     """A session that has been open for days can reach its cap while today has room."""
     if not around.options.daily_budget:  # The cap is the operator's own.
         return attrs.evolve(ended, ending=Ending.FAILED)
+    return await _go_on_if_there_is_room(around, ended)
+
+
+async def after_estimate(around: Surroundings, ended: Ended) -> Ended:
+    if not ended.usage:
+        return attrs.evolve(ended, ending=Ending.OVER_BUDGET, detail=f"about {ended.detail}")
+    return await _go_on_if_there_is_room(around, ended)
+
+
+async def _go_on_if_there_is_room(around: Surroundings, ended: Ended) -> Ended:
     share, words = await _used(around)
     if share < 1:
         return attrs.evolve(ended, ending=Ending.INTERRUPTED)

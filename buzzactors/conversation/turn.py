@@ -126,9 +126,10 @@ class Turn:
         self._preparing.cancel()
         await self._around.agent.mailbox.send(acp.CancelTurn(self._key))
 
-    async def stop_over_budget(self, spent: str) -> None:
+    async def stop_over_budget(self, spent: str, *, estimated: bool) -> None:
         self.interrupted = True
-        await self._around.agent.mailbox.send(acp.CancelTurn(self._key, Ending.OVER_BUDGET, spent))
+        ending = Ending.SEEMS_OVER_BUDGET if estimated else Ending.OVER_BUDGET
+        await self._around.agent.mailbox.send(acp.CancelTurn(self._key, ending, spent))
 
     async def _unpack(self, messages: Sequence[Message]) -> dict[str, Parcel]:
         parcels = {}

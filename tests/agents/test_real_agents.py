@@ -338,7 +338,12 @@ async def test_the_agents_shell_reads_neither_the_key_nor_the_state(unstarted, t
 
 @pytest.mark.parametrize(
     ("unstarted", "budget"),
-    [("claude", {"daily_budget": 0.0005}), ("opencode", {"daily_budget": 0.05})],
+    [
+        ("claude", {"daily_budget": 0.0005}),
+        ("opencode", {"daily_budget": 0.05}),
+        ("codex", {"daily_token_budget": 60}),
+        ("hermes", {"daily_token_budget": 60}),
+    ],
     indirect=["unstarted"],
 )
 async def test_a_runaway_turn_is_stopped_near_the_budget(unstarted, budget):
