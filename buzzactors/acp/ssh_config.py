@@ -12,6 +12,8 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
+from buzzactors.base.guarded_files import read_start
+
 SYSTEM_CONFIG = Path("/etc/ssh/ssh_config")
 _MAX_FILES, _MAX_PATTERNS, _MAX_TEXT = 256, 64, 2**18
 
@@ -26,7 +28,7 @@ def files_of_root() -> list[Path]:
 def _with_included(config: Path) -> list[Path]:
     found, patterns_left, text_left = [config], _MAX_PATTERNS, _MAX_TEXT
     for path in found:
-        text = _read(path, text_left)
+        text = os.fsdecode(read_start(path, text_left))
         patterns = _include_patterns(text)[:patterns_left]
         patterns_left, text_left = patterns_left - len(patterns), text_left - len(text)
         for pattern in patterns:
@@ -40,14 +42,6 @@ def _with_included(config: Path) -> list[Path]:
             if len(found) > _MAX_FILES:
                 return found
     return found
-
-
-def _read(path: Path, most: int) -> str:
-    with suppress(OSError):
-        if path.is_file():
-            with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-                return os.fsdecode(file.read(most) or b"")
-    return ""
 
 
 def _include_patterns(text: str) -> list[str]:

@@ -1,14 +1,14 @@
 """Opens paths that the agent controls, without being led to a secret by a link or a race.
 
-Each step of a path is opened from the one before, follows no link, and is compared with what
-is off limits by its inode.
+Each step of a guarded path is opened from the one before, follows no link, and is compared with
+what is off limits by its inode.
 """
 
 import errno
 import os
 import stat
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -24,10 +24,24 @@ def real_path(path: Path) -> Path:
     return Path(os.path.realpath(path))
 
 
-@contextmanager
-def open_folder(path: Path, off_limits: Collection[Path], *, make: Path = Path()) -> Iterator[int]:
+def read_start(path: Path, most: int) -> bytes:
+    """Empty unless it is a readable file. One that is swapped for a pipe does not hold us up."""
+    with suppress(OSError):
+        if path.is_file():
+            with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+                return file.read(most) or b""
+    return b""
+
+
+def open_folder(
+    path: Path, off_limits: Collection[Path], *, make: Path = Path()
+) -> AbstractContextManager[int]:
     """A handle on `path / make`. The former has no links, and the latter is made if need be."""
-    forbidden = _statuses(off_limits)
+    return _open_folder(path, _statuses(off_limits), make)
+
+
+@contextmanager
+def _open_folder(path: Path, forbidden: list[os.stat_result], make: Path = Path()) -> Iterator[int]:
     with ExitStack() as opened:
         handle = None
         for depth, name in enumerate((path / make).parts):
@@ -44,7 +58,7 @@ def open_folder(path: Path, off_limits: Collection[Path], *, make: Path = Path()
 def open_file(path: Path, off_limits: Collection[Path]) -> BinaryIO:
     """A regular file, for reading. `path` has no links."""
     forbidden = _statuses(off_limits)
-    with open_folder(path.parent, off_limits) as folder:
+    with _open_folder(path.parent, forbidden) as folder:
         # It is checked before it is opened too, since closing a file drops SQLite's locks on it.
         _check_file(os.stat(path.name, dir_fd=folder, follow_symlinks=False), forbidden)
         handle = os.open(path.name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)

@@ -1,13 +1,14 @@
 """Keeps keys and tokens out of logs and chat, and out of reach of the agent's tools."""
 
 import ctypes
-import os
 import re
 import sys
 from collections.abc import Mapping
 from pathlib import Path
 
 import attrs
+
+from buzzactors.base.guarded_files import read_start
 
 _PR_SET_DUMPABLE = 4
 MAX_FILE = 2**21
@@ -58,12 +59,7 @@ def found_in(data: bytes) -> set[str]:
 
 
 def found_in_file(path: Path, most: int = MAX_FILE) -> set[str]:
-    try:
-        # The agent may have swapped it for a pipe, which must not hold up the start.
-        with open(path, "rb", opener=lambda n, flags: os.open(n, flags | os.O_NONBLOCK)) as file:
-            return found_in(file.read(most) or b"")
-    except OSError:
-        return set()
+    return found_in(read_start(path, most))
 
 
 def withheld_from(env: Mapping[str, str]) -> dict[str, str]:

@@ -215,11 +215,12 @@ def _other_files(
     settings = [
         real_path(folder) / name for folder in sorted(listings) for name in _AGENTS_SETTINGS
     ]
-    seen, run = set(map(real_path, covered)), set(map(real_path, programs))
+    seen = set(map(real_path, covered))
+    # A profile is known by its own name, so a link of that name uncovers nothing.
+    needed = {*map(real_path, programs), *profiles, *settings}
     for folder, names in sorted(listings.items()):
-        for path in filter(_holds_a_token, _small_files(real_path(folder), names)):
-            # A profile is known by its own name, so a link of that name uncovers nothing.
-            if path not in {*seen, *run, *profiles, *settings}:
+        for path in _small_files(real_path(folder), names):
+            if path not in seen and path not in needed and _holds_a_token(path):
                 seen.add(path)
                 yield SecretPath(folder / path.name, holds_tokens=True)
     for paths, why in (
@@ -227,8 +228,8 @@ def _other_files(
         (profiles, "the agent's shells read"),
         (settings, "the agent needs"),
     ):
-        for path in filter(_holds_a_token, _files(paths)):
-            if real_path(path) not in seen:
+        for path in _files(paths):
+            if real_path(path) not in seen and _holds_a_token(path):
                 seen.add(real_path(path))
                 exposure = Exposure(f"{why} {path}", f"take the key or token out of {path}")
                 yield SecretPath(path, holds_tokens=True, exposure=exposure)
