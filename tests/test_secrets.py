@@ -18,6 +18,7 @@ from buzzactors.acp import ssh_config
 from buzzactors.acp.hiding import Hiding, Way
 from buzzactors.base import guarded_files, secrets
 from buzzactors.buzz.keys import Keys
+from buzzactors.settings import secret_paths
 from buzzactors.testing.live import LiveService
 from tests import as_user
 from tests.helpers import eventually, live_ask
@@ -545,6 +546,54 @@ def test_in_a_container_the_key_is_out_of_reach_as_a_file_and_in_the_inits_envir
     assert probed.outputs[1] == "kept\n"
     assert (probed.way, probed.guest_obstacle) == ("landlock", "")
     assert f"state in {container.home}/.buzzactors" in probed.found
+
+
+def fill_volume(folder, version, **files):
+    """As the kubelet does, at the start and at each update."""
+    (content := folder / f"..{version}").mkdir(parents=True)
+    for name, text in files.items():
+        (content / name).write_text(text)
+        if not (folder / name).is_symlink():
+            (folder / name).symlink_to(f"..data/{name}")
+    (folder / "..new").symlink_to(content.name)
+    (folder / "..new").replace(folder / "..data")
+
+
+def test_in_a_pod_a_copy_of_the_key_in_its_volume_is_denied_too(container):
+    fill_volume(container.home.parent / "mounted/volume", 1, key=KEY.nsec, copy=KEY.secret.hex())
+    script = "cd /mnt/volume; cat key copy ..data/copy ..1/key"
+    probed = container.probe(script, BUZZ_ACP_PRIVATE_KEY_FILE="/mnt/volume/key")
+    assert (probed.outputs[0].count("Permission denied"), probed.guest_obstacle) == (4, "")
+
+
+async def test_an_update_of_a_pods_volume_uncovers_nothing_for_a_running_agent(owner, user):
+    fill_volume(volume := user.home / "volume", 1, key=KEY.nsec)
+    channel = await owner.create_channel("c", KEY.public)
+    async with ServiceOfAccount(owner, user, private_key_file=volume / "key") as service:
+        await service.start()
+        assert KEY.nsec not in await service.output(channel, "cat ~/volume/key")
+        fill_volume(volume, 2, key=KEY.nsec)
+        shutil.rmtree(volume / "..1")
+        assert KEY.nsec not in await service.output(channel, "cat ~/volume/key")
+
+
+def test_a_volume_with_the_agents_script_in_it_loses_only_the_files_with_a_token(user):
+    fill_volume(user.home / "volume", 1, key=KEY.nsec, copy=KEY.nsec, script="the script")
+    probed = user.probe(
+        "cat ~/volume/*",
+        BUZZ_ACP_PRIVATE_KEY_FILE=user.home / "volume/key",
+        BUZZ_ACP_AGENT_ARGS=user.home / "volume/script",
+    )
+    assert (probed.outputs, probed.guest_obstacle) == (["the script"], "")
+
+
+def test_a_containers_secret_that_an_entrypoint_has_put_in_a_variable_is_found(home, monkeypatch):
+    (key := home / "key").write_text(KEY.nsec)
+    (other := home / "other").write_text("the agent's own")
+    monkeypatch.setattr(secret_paths, "CONTAINER_SECRETS", home)
+    found = [s.path for s in settings.load({}, {"BUZZ_PRIVATE_KEY": KEY.nsec}).secrets.paths]
+    assert key in found
+    assert other not in found
 
 
 def test_where_nothing_can_hide_the_key_doctor_fails_until_that_is_accepted(container):

@@ -22,6 +22,7 @@ from buzzactors.ops.options import ServiceOptions
 from buzzactors.settings.sources import Sources
 
 _KEY_FILE = attrs.fields(BuzzOptions).private_key_file.metadata["setting"]
+CONTAINER_SECRETS = Path("/run/secrets")
 _MAX_LINKS = 40
 _MAX_ENTRIES = 1000  # of a hidden folder, when looking for links
 
@@ -66,7 +67,9 @@ def find(
     key_files = _files(filter(None, [sources.read(_KeyFileName).private_key_file]))
     homes = [Path(home).absolute() for home in [env.get("HOME")] if home]
     beside = [path.parent for path in configs + key_files]
-    listings = {folder: _names(folder) for folder in {*beside, Path.cwd(), *work, *homes}}
+    searched = {*beside, Path.cwd(), *work, *homes, CONTAINER_SECRETS}
+    searched |= {content for folder in searched if (content := _content_of_volume(folder))}
+    listings = {folder: _names(folder) for folder in searched}
     programs = _files(_programs(commands, agent_env, work[0]))
     scripts = _files(
         work[0] / word for command in commands for word in command[1:] if _is_name(word)
@@ -96,6 +99,7 @@ def find(
         *(SecretPath(path, holds_tokens=True) for path in files),
         *others,
     ]
+    paths += list(_volumes_around(paths, needed))
     if credentials := env.get("CREDENTIALS_DIRECTORY"):
         paths.append(SecretPath(s.path(credentials), holds_tokens=True))
     if state_dir:
@@ -188,9 +192,33 @@ def _linked_from(folder: SecretPath, needed: Sequence[Path]) -> Iterator[SecretP
         if (
             (os.path.isdir(target) or _files([target]))
             and not target.is_relative_to(real_path(folder.path))
-            and not any(real_path(path).is_relative_to(target) for path in needed)
+            and not _holds_any(target, needed)
         ):
             yield SecretPath(target, holds_tokens=folder.holds_tokens)
+
+
+def _content_of_volume(folder: Path) -> Path | None:
+    """A Kubernetes volume has only links, into a subfolder that each update replaces."""
+    content = real_path(folder / "..data")
+    return (
+        content
+        if os.path.islink(folder / "..data") and content.parent == real_path(folder)
+        else None
+    )
+
+
+def _volumes_around(paths: Sequence[SecretPath], needed: Sequence[Path]) -> Iterator[SecretPath]:
+    """A cover on a file in one would be lost with the next update."""
+    for secret in paths:
+        for folder in real_path(secret.path).parents if secret.holds_tokens else ():
+            if _content_of_volume(folder.parent) == folder and not _holds_any(
+                folder.parent, needed
+            ):
+                yield SecretPath(folder.parent, holds_tokens=True)
+
+
+def _holds_any(folder: Path, paths: Sequence[Path]) -> bool:
+    return any(real_path(path).is_relative_to(folder) for path in paths)
 
 
 def _names(folder: Path) -> list[str]:
