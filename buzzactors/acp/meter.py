@@ -12,6 +12,8 @@ from buzzactors.store.records import Reading
 
 Amounts = dict[str, float]  # by the fields of Usage
 
+USUAL_CONTEXT = 10_000  # An agent's instructions and tools take about so many tokens.
+
 _TOTALS_IN_UPDATES = {
     "accumulatedCost": "cost",
     "accumulatedInputTokens": "input_tokens",
@@ -43,7 +45,7 @@ class Meter:
         self._turn: Amounts = {}
         # Tokens are counted as the model's calls report them, until the turn's result says more.
         self._this_call = self._provisional = 0.0
-        self._context = 0.0  # tokens, as last reported
+        self._context: float = USUAL_CONTEXT  # tokens, as last reported
         self._calls, self._in_tools = 0, False  # the turn's model calls that have asked for tools
 
     @property
