@@ -18,7 +18,8 @@ services:
     restart: unless-stopped
     stop_grace_period: 15s
     read_only: true
-    tmpfs: ["/tmp:exec"]
+    # Podman would make /run writable by all, and Landlock could then not deny the key below it.
+    tmpfs: ["/tmp:exec", "/run:mode=755"]
     cap_drop: [ALL]
     security_opt: ["no-new-privileges:true"]
 
