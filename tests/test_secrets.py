@@ -548,6 +548,20 @@ def test_in_a_container_the_key_is_out_of_reach_as_a_file_and_in_the_inits_envir
     assert f"state in {container.home}/.buzzactors" in probed.found
 
 
+@pytest.mark.parametrize("landlock", [True, False])
+def test_in_a_container_without_an_init_the_variables_of_an_exec_are_closed_or_reported(
+    container, landlock
+):
+    container.options += ["no-landlock"] * (not landlock)
+    first_process = f"import os; os.getppid = lambda: 0{PROBE}"
+    scripts = ["outside:sleep 9 > /dev/null 2>&1 & echo $! > pid", "cat /proc/$(cat pid)/environ"]
+    scripts.append("outside:kill $(cat pid)")
+    done = container.run(sys.executable, "-c", first_process, *scripts, BUZZ_PRIVATE_KEY=KEY.nsec)
+    probed = Probed(*json.loads(done.stdout))
+    assert ("Permission denied" in probed.outputs[1]) == landlock
+    assert ("each command run in this container" in probed.guest_obstacle) != landlock
+
+
 def fill_volume(folder, version, **files):
     """As the kubelet does, at the start and at each update."""
     (content := folder / f"..{version}").mkdir(parents=True)
@@ -605,8 +619,14 @@ def test_where_nothing_can_hide_the_key_doctor_fails_until_that_is_accepted(cont
     with_bot(container)
     exposed = finding()
     assert f"a key or token in {container.home}/.config/buzzactors" in exposed["found"]
+    assert f"below the writable {container.home.parent.parent}" in exposed["found"]
+    assert "read-only folders" in exposed["cure"]
     assert "another user" in exposed["cure"]
     assert finding("--no-hide-secrets")["ok"]
+
+
+def test_the_compose_file_keeps_the_folder_above_its_secrets_from_being_writable():
+    assert '"/run:mode=755"' in (Path(__file__).parents[1] / "deploy/compose.yaml").read_text()
 
 
 def test_without_landlock_a_key_in_the_inits_environment_keeps_guests_out(container):

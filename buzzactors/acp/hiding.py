@@ -77,7 +77,7 @@ class Hiding:
         if self.turned_off:
             return Finding("secrets", "the agent can read them, as --no-hide-secrets says")
         state = f"the bot's state in {_listed(self.exposed_state)}"
-        reasons = [self.obstacle, *(exposure.why for exposure in self.exposures)]
+        reasons = dict.fromkeys([self.obstacle, *(exposure.why for exposure in self.exposures)])
         since = f", since {' and '.join(filter(None, reasons))}" if any(reasons) else ""
         own_cures = list(dict.fromkeys(exposure.cure for exposure in self.exposures))
         if self.exposed_tokens:

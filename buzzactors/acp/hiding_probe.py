@@ -18,6 +18,7 @@ from buzzactors.base.secrets import Exposure, SecretPath, Secrets
 
 _PROBE_TIMEOUT = 30
 _MAX_LINKS = 40
+_LATER_COMMANDS = Path("the environment of each command run in this container")
 
 
 def probe(ours: Secrets, *, turned_off: bool = False) -> Hiding:
@@ -71,17 +72,29 @@ def _in_namespace(to_cover: Sequence[SecretPath]) -> Hiding:
 def _with_landlock(ours: Secrets, obstacle: str) -> Hiding:
     """Landlock also closes the environment and memory of every process outside it."""
     free = [s for s in ours.paths if not s.exposure and _landlock_costs_nothing(s.path, ours)]
-    environments, arguments = _in_processes("environ"), _in_processes("cmdline")
+    environments, arguments = _environments(), _in_processes("cmdline")
     hiding = Hiding(Way.LANDLOCK, tuple(secret.path for secret in free), obstacle=obstacle)
-    if not (environments or any(_is_reachable(secret.path) for secret in free)) or _try(hiding):
+    if _try(hiding):
         everything = [*ours.paths, *environments, *arguments]
         return _with_exposed(Hiding(obstacle=obstacle), ours, everything)
-    left = [secret for secret in ours.paths if secret not in free]
+    left = [_with_writable_folder(secret) for secret in ours.paths if secret not in free]
+    if not (environments or any(_is_reachable(secret.path) for secret in free)):
+        return _with_exposed(Hiding(obstacle=obstacle), ours, [*free, *left, *arguments])
     free, tracked = apart_from_tracked(free, hiding)
     hiding = attrs.evolve(hiding, hidden=tuple(secret.path for secret in free))
     # Landlock does not stop a connection to a socket.
     left += [SecretPath(secret.socket, in_use=True) for secret in free if secret.socket]
     return _holding(_with_exposed(hiding, ours, [*left, *tracked, *arguments]))
+
+
+def _with_writable_folder(secret: SecretPath) -> SecretPath:
+    """Names the folder that keeps Landlock from denying a token."""
+    writable = [folder for folder in real_path(secret.path).parents if os.access(folder, os.W_OK)]
+    if secret.exposure or not (secret.holds_tokens and writable and _is_reachable(secret.path)):
+        return secret
+    why = f"Landlock cannot be used below the writable {writable[-1]}"
+    cure = "put keys and tokens in variables or below read-only folders"
+    return attrs.evolve(secret, exposure=Exposure(why, cure))
 
 
 def _try(hiding: Hiding) -> str:
@@ -104,12 +117,11 @@ def _try(hiding: Hiding) -> str:
 
 
 def _with_exposed(hiding: Hiding, ours: Secrets, left: Sequence[SecretPath]) -> Hiding:
+    exposed = [secret for secret in left if secret.in_use or _is_reachable(secret.path)]
     return attrs.evolve(
         hiding,
-        exposed_tokens=tuple(s.path for s in left if s.holds_tokens and _is_reachable(s.path)),
-        exposed_state=tuple(
-            s.path for s in left if not s.holds_tokens and (s.in_use or _is_reachable(s.path))
-        ),
+        exposed_tokens=tuple(s.path for s in exposed if s.holds_tokens),
+        exposed_state=tuple(s.path for s in exposed if not s.holds_tokens),
         handed_over=ours.handed_over,
         exposures=tuple(s.exposure for s in left if s.exposure),
     )
@@ -163,6 +175,15 @@ def _landlock_costs_nothing(path: Path, ours: Secrets) -> bool:
         for folder in real_path(path).parents
         if os.path.exists(folder)
     )
+
+
+def _environments() -> list[SecretPath]:
+    """A container's variables also go to its health check and to each `exec`, init or no init."""
+    found = _in_processes("environ")
+    started_from_outside = os.getppid() == 0
+    if not found and started_from_outside and any(map(secrets.appears_in, os.environ.values())):
+        return [SecretPath(_LATER_COMMANDS, holds_tokens=True, in_use=True)]
+    return found
 
 
 def _in_processes(name: str) -> list[SecretPath]:
