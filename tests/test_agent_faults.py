@@ -5,7 +5,7 @@ import trio
 
 from buzzactors.acp import jsonrpc, transcript
 from buzzactors.conversation.turn import Turn
-from buzzactors.testing.agent import AgentError, Crash
+from buzzactors.testing.agent import AgentError, Crash, echo
 from tests.helpers import failing, hang, key_of, started, when
 
 
@@ -221,3 +221,17 @@ async def test_a_conversation_that_keeps_crashing_is_parked_alone(harness, room,
     assert await harness.ask(other, "hi") == await harness.ask(room, "hi") == "You said: hi"
     assert len(harness.crashes) == 6
     harness.crashes.clear()
+
+
+async def test_hermes_is_replaced_after_an_error_that_leaves_its_session_busy(harness):
+    async def script(turn):
+        if turn.run is harness.launcher.processes[0].run:
+            raise AgentError(-32603, "Internal error")
+        await echo(turn)
+
+    harness.agent.greeting["agentInfo"]["name"], harness.agent.script = "hermes-agent", script
+    room = await harness.channel()
+    await harness.start()
+    assert "Internal error" in await harness.ask(room, "one")
+    assert (await harness.ask(room, "two")).startswith("You said: two")
+    assert len(harness.agent.saved) == 1

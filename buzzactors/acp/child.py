@@ -163,6 +163,12 @@ class Child:
             self.unresponsive_since[number] = trio.current_time()
             self.troubled.set()
 
+    def have_replaced(self) -> Letter:
+        """As for a request that it never answers. The letter gets ChildGone."""
+        self._pending[number := next(self._ids)] = gone = Letter(None)
+        self.give_up_on(number)
+        return gone
+
     def send(self, message: Json, key: str | None) -> None:
         line = jsonrpc.encode(message)
         self._unwritten_bytes += len(line)

@@ -42,6 +42,8 @@ class Quirks:
     resume_is_unreliable: bool = False
     # A run outlives the child, and swallows the next prompt unless it is stopped first.
     runs_outlive_child: bool = False
+    # After a prompt has failed, it takes that session to be busy until its process ends.
+    error_leaves_session_busy: bool = False
     obeys_directives: bool = False
     refuses_mcp_servers: bool = False
     # It keeps MCP servers for the whole process, so every session can use every other's.
@@ -105,6 +107,7 @@ _BY_NAME = {
     "hermes-agent": Quirks(
         resume_is_unreliable=True,
         empty_load_means_gone=True,
+        error_leaves_session_busy=True,
         pools_mcp_servers=True,
         asking_modes=(),  # Its modes govern only edits.
         no_cost=_NO_COST,

@@ -120,7 +120,7 @@ class Session:
         self._permissions = Permissions(request.caller, self._answer_request, around.tasks)
         self._listening = False  # until the first prompt, all that it says is replayed history
         self._late: Turn | None = None
-        self._runaway: Letter | None = None  # the reply to a prompt that ignored its cancel
+        self._runaway: Letter | None = None  # comes when a prompt that we gave up on is over
         self._goose_run: object = None
         self._guests_calls: deque[str] = deque(maxlen=MAX_TOOLS)  # that outlasted their turns
 
@@ -185,6 +185,8 @@ class Session:
             ended = turn.stopped or Ended(gone.ending, str(gone))
         except RpcError as error:
             ended = turn.stopped or _ended_by(error)
+            if self.child.quirks.error_leaves_session_busy and not self.child.gone:
+                self._runaway = self.child.have_replaced()
         finally:
             self._permissions.withdraw_all()
             if turn.guest:

@@ -170,6 +170,15 @@ async def test_turns_overlap_and_a_cancel_or_kill_9_in_mid_turn_keeps_the_sessio
     assert len(await bench.owner.replies_to(cut_off)) == 1
 
 
+async def test_a_session_goes_on_after_a_cancel_in_the_middle_of_a_tool(bench):
+    room = await bench.channel()
+    await bench.answer(root := await bench.say(room, "MARK-one"))
+    await bench.say(room, shell("touch began; sleep 60"), under=root)
+    await eventually((bench.service.cwd / "began").exists, PATIENCE)
+    assert "Cancelled" in await bench.ask(room, "!cancel", under=root)
+    assert await bench.ask(room, "PLAIN-0", under=root) == "seen: MARK-one"
+
+
 async def test_an_image_chat_tools_and_a_model_error(bench):
     channel, other = await bench.channel(), await bench.channel()
     await bench.ask(channel, "look", tags=[await bench.owner.attach("dot.png", picture(64))])
