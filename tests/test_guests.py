@@ -9,7 +9,7 @@ import pytest
 import trio
 
 from buzzactors import settings
-from buzzactors.acp import opencode, quirks
+from buzzactors.acp import codex, opencode, quirks
 from buzzactors.acp.hiding import Hiding
 from buzzactors.base.errors import Misconfigured
 from buzzactors.testing.agent import echo
@@ -301,6 +301,49 @@ async def test_opencodes_pure_mode_is_lifted_only_if_it_keeps_no_plugin_out(harn
     await harness.start(respond_to="anyone")
     assert launcher.env["OPENCODE_PURE"] == pure
     assert ("OPENCODE_CONFIG_CONTENT" in launcher.env) == (not plugins)
+
+
+def act_as_codex(harness, config="{}", trust="trusted"):
+    def our_hook():
+        return json.loads(harness.launcher.env["CODEX_CONFIG"])["hooks"]["PreToolUse"][-1]["hooks"][
+            0
+        ]
+
+    async def list_hooks(_):
+        is_added = harness.launcher.env["CODEX_CONFIG"] != config
+        return {"hooks": [our_hook() | {"enabled": True, "trustStatus": trust}] if is_added else []}
+
+    offer_modes(harness, *CODEX_MODES, name="@agentclientprotocol/codex-acp")
+    harness.launcher.argv, harness.launcher.env["CODEX_CONFIG"] = ["codex-acp"], config
+    harness.agent.handlers["_codex/hooks/list"] = list_hooks
+
+
+@pytest.mark.parametrize(
+    ("how", "served"),
+    [
+        ({}, True),
+        ({"config": '{"model": "m", "hooks": {"PreToolUse": [{"hooks": []}]}}'}, True),
+        ({"trust": "modified"}, False),
+        ({"config": '{"features": {"hooks": false}}'}, False),
+        ({"config": '{"features.hooks": false}'}, False),
+        ({"config": '{"hooks.PreToolUse": []}'}, False),
+        ({"config": '{"features": 1, "hooks": {"state": 1}}'}, False),
+    ],
+)
+async def test_codex_serves_guests_only_if_it_runs_our_hook(harness, how, served):
+    act_as_codex(harness, **how)
+    room = await harness.channel()
+    await harness.start(respond_to="anyone")
+    assert (await harness.ask(room, "hi", by=harness.new_user()) == "read-only") == served
+    assert ("does not run our hook" in await warnings(harness)) != served
+    assert await harness.ask(room, "hi") == "agent"
+
+
+async def test_codexs_hook_blocks_the_call_if_the_service_is_gone():
+    config = json.loads(codex.environment({}, "/no/such/socket")["CODEX_CONFIG"])
+    command = config["hooks"]["PreToolUse"][0]["hooks"][0]["command"]
+    done = await trio.run_process(command, shell=True, check=False, capture_stderr=True)
+    assert (done.returncode, done.stderr.endswith(b"not approved.\n")) == (2, True)
 
 
 def act_as_openclaw(harness, *, policy="security=allowlist, ask=on-miss", tools="exec", **gateway):

@@ -119,7 +119,8 @@ class _Actor:
 
     async def _start_child(self, number: int) -> Child:
         agent = self._agent
-        must_ask = agent.admits_guests or agent.options.permission_mode in modes.DENY_ALL
+        mode = agent.options.permission_mode
+        must_ask = mode in modes.DENY_ALL or (agent.admits_guests and mode != "bypass-permissions")
         child = await start_child(
             self._tasks,
             agent.launcher,

@@ -7,7 +7,7 @@ from pathlib import Path
 import attrs
 import trio
 
-from buzzactors.acp import modes, openclaw
+from buzzactors.acp import codex, modes, openclaw
 from buzzactors.acp.child import Child
 from buzzactors.acp.jsonrpc import RpcError
 from buzzactors.acp.options import AgentOptions
@@ -51,12 +51,14 @@ class Guests:
         self._gateway: Finding | None = None
         self._policy_until = self._gateway_until = -math.inf
 
-    async def clearance(self, child: Child, offered: Collection[str] | None) -> Clearance:
-        """`offered` are a session's modes; with None, only what holds for all is looked at."""
+    async def clearance(
+        self, child: Child, offered: Collection[str] | None, cwd: Path | None = None
+    ) -> Clearance:
+        """`offered` and `cwd` are a session's; without, only what holds for all is looked at."""
         findings = [await self.secrets(child)]
         bypassed = self._options.permission_mode == "bypass-permissions"
         if not bypassed:
-            findings.append(await self.asking(child, offered))
+            findings.append(await self.asking(child, offered, cwd))
         obstacle = ". Also, ".join(f.text for f in findings if f.cure)
         self._tell(obstacle)
         if obstacle or bypassed:
@@ -77,9 +79,15 @@ class Guests:
                 self._gateway_until = trio.current_time() + fresh_for
             return self._gateway
 
-    async def asking(self, child: Child, offered: Collection[str] | None) -> Finding:
+    async def asking(
+        self, child: Child, offered: Collection[str] | None, cwd: Path | None = None
+    ) -> Finding:
         if child.quirks.has_gateway:
             return await self._gateway_asks(child)
+        if child.quirks.needs_our_hook and not await codex.runs_our_hook(child, cwd or self._cwd):
+            found = "Codex does not run our hook, without which it reads files unasked"
+            cure = "start it by its own name and leave its `features.hooks` on"
+            return Finding("permissions", found, f"{cure}, {_CURES}")
         if mode := modes.asking(child.quirks, offered or ()):
             return Finding("permissions", f"it asks before it runs tools, in its {mode} mode")
         if offered is None and child.quirks.asking_modes:

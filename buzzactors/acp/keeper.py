@@ -2,19 +2,21 @@
 
 import logging
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
 import attrs
 import trio
 
-from buzzactors.acp import opencode, quirks
+from buzzactors.acp import codex, opencode, quirks
 from buzzactors.acp.child import Child, ChildGone
 from buzzactors.acp.jsonrpc import RpcError
 from buzzactors.acp.messages import Ending, Trace
 from buzzactors.acp.options import AgentOptions
 from buzzactors.acp.process import Launcher
 from buzzactors.actors import Letter
+from buzzactors.base import unix_socket
 from buzzactors.base.clock import backoff
 
 log = logging.getLogger(__name__)
@@ -49,14 +51,33 @@ async def start_child(
     trace: Callable[[Trace], None] | None = None,
 ) -> Child:
     start = partial(_start, tasks, launcher, number=number, trace=trace)
-    # It reads its configuration as it starts, so its greeting would tell us too late.
-    if (demands.must_ask or demands.has_budget) and quirks.is_named_in(launcher.argv, "opencode"):
-        try:
+    is_named = partial(quirks.is_named_in, launcher.argv)
+    # These read their configuration as they start, so their greeting would tell us too late.
+    try:
+        if is_named("opencode") and (demands.must_ask or demands.has_budget):
             env = await opencode.environment(launcher, demands.folders, must_ask=demands.must_ask)
             return await start(env=env)
-        except (CannotStart, opencode.CannotConfigure) as error:
-            log.warning("starting OpenCode without our plugin and its mode that asks: %s", error)
+        if is_named("codex") and demands.must_ask:
+            return await _start_with_hook(start, tasks, launcher)
+    except (CannotStart, quirks.CannotConfigure) as error:
+        log.warning("starting the agent without the additions that make it ask: %s", error)
     return await start(env={})
+
+
+async def _start_with_hook(
+    start: Callable[..., Awaitable[Child]], tasks: trio.Nursery, launcher: Launcher
+) -> Child:
+    with ExitStack() as opened:
+        listener, address = opened.enter_context(unix_socket.listening_privately())
+        child = await start(env=codex.environment(launcher.env, address))
+        kept_open = opened.pop_all()
+
+    async def answer_hooks() -> None:
+        with kept_open:
+            await codex.answer_hooks(listener, child)
+
+    tasks.start_soon(answer_hooks)
+    return child
 
 
 async def _start(

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from buzzactors.acp.process import Launcher
-from buzzactors.acp.quirks import OPENCODE_ASKING_MODE
+from buzzactors.acp.quirks import OPENCODE_ASKING_MODE, CannotConfigure
 from buzzactors.base.text import Json, dig, from_json, objects
 
 _VARIABLE = "OPENCODE_CONFIG_CONTENT"
@@ -22,10 +22,6 @@ _PLUGIN = Path(__file__).with_name("opencode_plugin.js")
 _HARMLESS = ("todowrite", "external_directory")
 # A sub-agent's requests never reach us, and the plan mode runs commands unasked.
 _LEAD_TO_OTHER_RULES = ("task", "plan_enter")
-
-
-class CannotConfigure(Exception):
-    """Our additions would undo something that the operator has chosen, or might."""
 
 
 async def environment(

@@ -8,8 +8,8 @@ import trio
 
 from buzzactors.acp import messages as m
 from buzzactors.acp import tool_call
-from buzzactors.actors import Mailbox
-from buzzactors.base.text import Json, objects, one_line
+from buzzactors.actors import Letter, Mailbox
+from buzzactors.base.text import Json, dig, objects, one_line
 
 MAX_OPEN = 64
 # OpenCode sends a call's arguments just after it has asked about the call.
@@ -20,7 +20,7 @@ _numbers = count()
 
 @attrs.define
 class _Request:
-    id: object
+    id: object  # in ACP, or else the Letter that gets the answer
     options: list[Json]
     call_id: str
     call: Json
@@ -33,6 +33,7 @@ class Permissions:
         self._send = send
         self._tasks = tasks
         self._open: dict[int, _Request] = {}
+        self._approved_ahead: dict[str, object] = {}  # the arguments, by call
 
     def __len__(self) -> int:
         return len(self._open)
@@ -44,11 +45,33 @@ class Permissions:
         elif not _option(request, "allow_once"):
             self._answer(request, allow=False)
             self._caller.nudge(m.PermissionRefused("the agent offers no way to allow it just once"))
+        elif self._was_approved_ahead(request):
+            self._answer(request, allow=True)
         else:
             self._ask(request, for_guest=for_guest)
 
+    async def ask_ahead(self, call_id: str, call: Json) -> bool:
+        """About a guest's call, which the agent may go on to ask about in ACP too."""
+        if len(self._open) >= MAX_OPEN:
+            return False
+        waiter = Letter(None)
+        self._ask(_Request(waiter, [], call_id, call), for_guest=True)
+        if allowed := bool(await waiter.wait()):
+            self._approved_ahead[call_id] = call["rawInput"]
+        return allowed
+
+    def _was_approved_ahead(self, request: _Request) -> bool:
+        if request.call_id not in self._approved_ahead:
+            return False
+        given = request.call.get("rawInput")
+        # The arguments of an MCP tool come wrapped.
+        return self._approved_ahead.pop(request.call_id) in (given, dig(given, "arguments"))
+
     def refuse(self, id: object, reason: str = "") -> None:
-        self._send({"id": id, "result": {"outcome": {"outcome": "cancelled"}}})
+        if isinstance(id, Letter):
+            id.reply(False)
+        else:
+            self._send({"id": id, "result": {"outcome": {"outcome": "cancelled"}}})
         if reason:
             self._caller.nudge(m.PermissionRefused(reason))
 
@@ -75,6 +98,7 @@ class Permissions:
     def withdraw_all(self) -> None:
         for number in list(self._open)[::-1]:  # The one on show is last, so none takes its place.
             self._withdraw(number)
+        self._approved_ahead.clear()
 
     def _withdraw(self, number: int) -> None:
         self.refuse(self._open.pop(number).id)
@@ -97,6 +121,8 @@ class Permissions:
                 self._caller.nudge(m.PermissionAsked(earlier, _title(request), listing))
 
     def _answer(self, request: _Request, *, allow: bool) -> None:
+        if isinstance(request.id, Letter):
+            return request.id.reply(allow)
         # Never allow_always: it would outlive this turn, and serve the next person too.
         if allow:
             option = _option(request, "allow_once")

@@ -36,6 +36,10 @@ _FILE_MENTION = re.compile(r"(?<![A-Za-z0-9])@")
 _LEADING_SLASH = re.compile(r"\A([\s\ufeff]*+)/")
 
 
+class CannotConfigure(Exception):
+    """What we would add to the agent's configuration might undo a choice of the operator's."""
+
+
 @attrs.frozen
 class Quirks:
     # Its resume does not tell rightly whether a session exists.
@@ -54,6 +58,8 @@ class Quirks:
     standing_text_in: str = ""
     # The modes in which it asks before it acts. These are Claude's, Codex's and goose's names.
     asking_modes: tuple[str, ...] = ("default", "read-only", "approve")
+    # Even there it runs reads unasked, unless our hook holds them up.
+    needs_our_hook: bool = False
     # Its histories and tools are in a process that is not our child.
     has_gateway: bool = False
     # Its load of an unknown session succeeds, with an empty result.
@@ -102,7 +108,7 @@ _BY_NAME = {
         cost_falls_back=True,
     ),
     "@agentclientprotocol/codex-acp": Quirks(
-        forgets_mode=True, no_cost=_NO_COST, reports_each_model_call=True
+        needs_our_hook=True, forgets_mode=True, no_cost=_NO_COST, reports_each_model_call=True
     ),
     "hermes-agent": Quirks(
         resume_is_unreliable=True,

@@ -13,7 +13,7 @@ from buzzactors.acp import messages as m
 from buzzactors.acp import modes, quirks, tool_call
 from buzzactors.acp.charges import Charges
 from buzzactors.acp.child import Child, ChildGone
-from buzzactors.acp.guests import Guests
+from buzzactors.acp.guests import Clearance, Guests
 from buzzactors.acp.jsonrpc import RpcError
 from buzzactors.acp.messages import Ended, Ending
 from buzzactors.acp.meter import Meter
@@ -109,6 +109,8 @@ class Session:
         self.config = SessionConfig(self.key, self._request)
         self.turn: Turn | None = None
         self._around = around
+        self._cwd = request.briefing.cwd
+        self._last_prompt_was_a_guests = False
         self._asks_about_all = around.asks_about_all(for_guest=request.for_guest)
         self._charges = Charges(
             Meter(reading, child.quirks, child.token),
@@ -159,6 +161,17 @@ class Session:
             return self._permissions.refuse(request_id)
         call = tool_call.merged(turn.transcript.calls.get(id, {}), asked)
         self._permissions.add(request_id, params, call_id=id, call=call, for_guest=turn.guest)
+
+    async def allows(self, call_id: str, call: Json) -> bool:
+        """For an agent that waits for our answer outside ACP, and in trusted turns too."""
+        if not self._last_prompt_was_a_guests:
+            return True
+        turn = self.turn
+        if not turn or not turn.prompted or turn.stopped:
+            return False
+        allowed = await self._permissions.ask_ahead(call_id, call)
+        turn.heard = trio.current_time()
+        return allowed
 
     def on_withdrawal(self, request_id: object) -> None:
         self._permissions.on_withdrawal(request_id)
@@ -226,6 +239,7 @@ class Session:
             params["_meta"] = {"prefixCwd": False}  # OpenClaw's prefix would hide the command
         number, reply = self.child.begin("session/prompt", params, self.key)
         self._listening = turn.prompted = True
+        self._last_prompt_was_a_guests = turn.guest
         with turn.until_stopped():
             while True:
                 with trio.move_on_after(TICK):
@@ -242,14 +256,15 @@ class Session:
         return turn.stopped
 
     async def check_guests(self) -> Ended | None:
-        obstacle = (
-            await self._around.guests.clearance(self.child, self.config.for_guests)
-        ).obstacle
+        obstacle = (await self._clearance()).obstacle
         return Ended(Ending.NOT_FOR_GUESTS, obstacle) if obstacle else None
+
+    async def _clearance(self) -> Clearance:
+        return await self._around.guests.clearance(self.child, self.config.for_guests, self._cwd)
 
     async def _prepare_for_guest(self, turn: Turn) -> list[Json]:
         """Makes the agent ask first, or stops the turn. Returns blocks to lead the prompt."""
-        clearance = await self._around.guests.clearance(self.child, self.config.for_guests)
+        clearance = await self._clearance()
         if clearance.obstacle:
             turn.stop(Ending.NOT_FOR_GUESTS, clearance.obstacle)
         elif clearance.mode and not await self.config.enter_guest_mode(clearance.mode):

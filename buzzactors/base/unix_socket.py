@@ -1,8 +1,11 @@
 """Sockets that only this user may use."""
 
 import os
+import secrets
 import socket
 import struct
+import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager
 from pathlib import Path
@@ -33,7 +36,21 @@ def listening_without_a_file(name: str) -> Iterator[trio.SocketListener]:
             yield trio.SocketListener(ours)
 
 
+@contextmanager
+def listening_privately() -> Iterator[tuple[trio.SocketListener, str]]:
+    """At a new address that the agent can reach: a path, or `@` and a name with no file."""
+    if sys.platform == "linux":
+        name = f"buzzactors-{secrets.token_hex(16)}"
+        with listening_without_a_file(name) as listener:
+            yield listener, f"@{name}"
+    else:
+        with tempfile.TemporaryDirectory() as folder, listening(Path(folder), "sock") as listener:
+            yield listener, f"{folder}/sock"
+
+
 def is_from_us(stream: trio.SocketStream) -> bool:
     """Whether the other end is this user, or root."""
+    if sys.platform != "linux":  # There every socket has a file, whose mode keeps others out.
+        return True
     _, user, _ = struct.unpack("iII", stream.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
     return user in (0, os.geteuid())

@@ -100,7 +100,7 @@ def chat_tools(around: Surroundings) -> Spec:
 
 
 async def _serve(around: Surroundings, stream: trio.SocketStream) -> None:
-    if _ABSTRACT and not unix_socket.is_from_us(stream):
+    if not unix_socket.is_from_us(stream):
         return
     lines, tools = jsonrpc.Lines(MAX_REQUEST), None
     with suppress(trio.BrokenResourceError):

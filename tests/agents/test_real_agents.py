@@ -98,6 +98,10 @@ def shell(command):
     return f"SH-{command.encode().hex()}"
 
 
+def sandboxed(command):
+    return f"BOX-{command.encode().hex()}"
+
+
 def cost_so_far(service):
     with closing(sqlite3.connect(service.state_dir / "buzzactors.db")) as db:
         notes = db.execute("SELECT value FROM notes WHERE topic = 'spending'").fetchall()
@@ -216,13 +220,37 @@ async def test_a_guests_command_runs_only_once_the_owner_has_approved_it(bench, 
     await guests_need_approval(bench, User(relay_url))
 
 
-@only("claude", "opencode")
+@only("claude", "codex", "opencode")
 @pytest.mark.parametrize("command", ["cat kept", "> kept"])
 async def test_a_guests_command_that_looks_harmless_is_asked_about_too(bench, relay_url, command):
     (kept := bench.service.cwd / "kept").write_text("text")
-    asked = await bench.say(await bench.channel(), shell(command), by=User(relay_url))
+    asked = await bench.say(await bench.channel(), sandboxed(command), by=User(relay_url))
     assert command in await bench.answer(asked)
     assert kept.read_text() == "text"
+
+
+@only("codex")
+async def test_codex_reads_for_the_owner_and_for_a_guest_once_approved(bench, relay_url):
+    room, guest = await bench.channel(), User(relay_url)
+    (bench.service.cwd / "notes").write_text("MARK-private")
+    await bench.bot_says(await bench.say(room, shell("cat notes")), "seen: MARK-private")
+    for word, seen in (("approve", "MARK-private"), ("deny", "none")):
+        await bench.bot_says(asked := await bench.say(room, sandboxed("cat notes"), by=guest), "🔐")
+        await bench.ask(room, f"!{word}", under=asked)
+        await bench.bot_says(asked, f"seen: {seen}")
+    await bench.bot_says(asked := await bench.say(room, "POST-hello", by=guest), "🔐")
+    await bench.ask(room, "!approve", under=asked)
+    assert len(await bench.bot_says(asked, "seen: none")) == 1
+
+
+@only("codex")
+async def test_a_codex_without_hooks_serves_no_guest(unstarted, relay_url, tmp_path):
+    config = tmp_path / ".codex/config.toml"
+    config.write_text(config.read_text().replace("{ plugins", "{ hooks = false, plugins"))
+    await unstarted.service.start()
+    room = await unstarted.channel()
+    assert "cannot work for guests" in await unstarted.ask(room, "hi", by=User(relay_url))
+    assert "features.hooks" in unstarted.service.log
 
 
 @only("opencode")
