@@ -63,6 +63,8 @@ def _tried_alone(secret: SecretPath) -> SecretPath:
 def _in_namespace(to_cover: Sequence[SecretPath]) -> Hiding:
     paths = tuple(secret.path for secret in to_cover)
     entries = dict.fromkeys(entry for path in paths for entry in _entries_on_the_way(path))
+    # Codex's sandbox fails if /tmp has a second mount. Only root could rename that anyway.
+    entries.pop(Path("/tmp"), None)
     extras = [f"pin={entry}" for entry in entries if _can_change(entry.parent)]
     if os.geteuid() == 0:
         return Hiding(Way.MOUNT_NAMESPACE, paths, extras=tuple(extras))
