@@ -15,14 +15,14 @@ import trio
 from buzzactors.acp import jsonrpc
 from buzzactors.acp.child import Child
 from buzzactors.acp.jsonrpc import RpcError
-from buzzactors.acp.quirks import CannotConfigure
+from buzzactors.acp.quirks import HOOK_DENIAL, CannotConfigure
 from buzzactors.base import unix_socket
 from buzzactors.base.text import Json, dig, from_json, objects
 
 _VARIABLE = "CODEX_CONFIG"
 _SCRIPT = Path(__file__).with_name("codex_hook.py")
 # Codex runs the tool after any failure of a hook but this one, and also after its timeout.
-_BLOCK_ON_FAILURE = '"$@" || { echo "This call was not approved." >&2; exit 2; }'
+_BLOCK_ON_FAILURE = f'"$@" || {{ echo "{HOOK_DENIAL}" >&2; exit 2; }}'
 _ABOUT_HOOKS = re.compile(r"hooks\.|features\.(codex_)?hooks$")
 _TIMEOUT = 365 * 86400
 # In the mode for guests it asks about a patch by itself, and shows the diff.

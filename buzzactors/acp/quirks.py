@@ -22,7 +22,9 @@ OPENCODE_ASKING_MODE = "ask-first"  # We add it to its configuration.
 UPDATES = ("session/update", "_goose/unstable/session/update", "_claude/sdkMessage")
 # Claude answers this without its model, and the raw result has the session's cost so far.
 CLAUDES_FREE_COMMAND = "/model"
+HOOK_DENIAL = "This call was not approved."
 
+_HOOK_BLOCKED = f"PreToolUse hook blocked the tool call: {HOOK_DENIAL}\n\n"
 _NOT_OPEN = re.compile(r"session( \S+)? not found", re.IGNORECASE)
 _PASSING = re.compile(
     r"gateway not connected|unavailable during gateway restart|exited unexpectedly"
@@ -205,7 +207,10 @@ def update_in(method: str, params: object) -> object:
     if method == "_claude/sdkMessage":
         cost = {"amount": dig(params, "message", "total_cost_usd"), "currency": "USD"}
         return {"sessionUpdate": "usage_update", "cost": cost}
-    return dig(params, "update")
+    update = dig(params, "update")
+    if dig(update, "content", "text") == _HOOK_BLOCKED:  # The thread has been told already.
+        return update | {"content": {"type": "text", "text": "\n\n"}}
+    return update
 
 
 def reached_cost_cap(error: RpcError) -> bool:

@@ -237,7 +237,7 @@ async def test_codex_reads_for_the_owner_and_for_a_guest_once_approved(bench, re
     for word, seen in (("approve", "MARK-private"), ("deny", "none")):
         await bench.bot_says(asked := await bench.say(room, sandboxed("cat notes"), by=guest), "🔐")
         await bench.ask(room, f"!{word}", under=asked)
-        await bench.bot_says(asked, f"seen: {seen}")
+        assert await bench.bot_says(asked, f"seen: {seen}") == [f"running it.\n\nseen: {seen}"]
     await bench.bot_says(asked := await bench.say(room, "POST-hello", by=guest), "🔐")
     await bench.ask(room, "!approve", under=asked)
     assert len(await bench.bot_says(asked, "seen: none")) == 1
