@@ -393,7 +393,9 @@ def test_asking_git_runs_none_of_the_repositorys_programs(user):
 
 
 def test_git_is_asked_only_about_a_secret_in_a_repository_and_sees_no_secret(user):
-    git = user.write("bin/git", f"#!/bin/sh\ncd {user.home}; cat work/.env > seen")
+    # A folder above the test's, such as /tmp, may look like a repository too.
+    script = f"cd {user.home}; case $1 in *work/.git) cat work/.env > seen; esac"
+    git = user.write("bin/git", f"#!/bin/sh\n{script}")
     git.chmod(0o755)
     env = {"BUZZ_ACP_BOT": "mo", "PATH": f"{git.parent}:{os.environ['PATH']}"}
     (user.home / "work/.git").mkdir()
