@@ -223,15 +223,23 @@ async def test_a_conversation_that_keeps_crashing_is_parked_alone(harness, room,
     harness.crashes.clear()
 
 
-async def test_hermes_is_replaced_after_an_error_that_leaves_its_session_busy(harness):
+async def test_a_session_that_hermes_takes_to_be_busy_goes_on_in_a_fork(harness):
     async def script(turn):
-        if turn.run is harness.launcher.processes[0].run:
+        if turn.session_id == "session-1":
             raise AgentError(-32603, "Internal error")
         await echo(turn)
 
+    async def fork(params):
+        harness.agent.saved["fork"] = harness.agent.saved[params["sessionId"]]
+        harness.launcher.alive[0].run.open.add("fork")
+        return {"sessionId": "fork"}
+
     harness.agent.greeting["agentInfo"]["name"], harness.agent.script = "hermes-agent", script
-    room = await harness.channel()
+    harness.agent.handlers["session/fork"], room = fork, await harness.channel()
     await harness.start()
     assert "Internal error" in await harness.ask(room, "one")
-    assert (await harness.ask(room, "two")).startswith("You said: two")
-    assert len(harness.agent.saved) == 1
+    assert await harness.ask(room, "two") == "You said: two\nEarlier in this session: one"
+    assert len(harness.launcher.processes) == 1
+    await harness.crash()
+    await harness.start()
+    assert (await harness.ask(room, "three")).endswith("one | two")

@@ -63,6 +63,7 @@ class Child:
         self.number = number
         self.token = secrets.token_hex(4)  # tells this process from all others
         self.routes: dict[str, Route] = {}
+        self.stuck_sessions: set[str] = set()  # that it wrongly takes to be busy
         self.greeting: Json = {}  # the result of `initialize`
         self.quirks = quirks.Quirks()
         self.gone: ChildGone | None = None
@@ -163,12 +164,6 @@ class Child:
         if number in self._pending:
             self.unresponsive_since[number] = trio.current_time()
             self.troubled.set()
-
-    def have_replaced(self) -> Letter:
-        """As for a request that it never answers. The letter gets ChildGone."""
-        self._pending[number := next(self._ids)] = gone = Letter(None)
-        self.give_up_on(number)
-        return gone
 
     def send(self, message: Json, key: str | None) -> None:
         line = jsonrpc.encode(message)

@@ -65,6 +65,8 @@ class Opening:
         )
 
     async def _restored(self, id: str) -> tuple[Session, Json] | None:
+        if id in self._child.stuck_sessions:
+            return await self._forked(id)
         # It listens from now on, since a restore may say what the session has cost so far.
         reading = await self._around.store.read(spending.last_reading, self._request.key)
         if reading is None and self._child.quirks.exports_sessions:
@@ -79,6 +81,15 @@ class Opening:
             if result is None and self._child.routes.get(id) is session:
                 del self._child.routes[id]
         return None if result is None else (session, result)
+
+    async def _forked(self, stuck_id: str) -> tuple[Session, Json]:
+        """The copy has the same history, and its totals start from nothing."""
+        try:
+            result = await self._call("session/fork", {"sessionId": stuck_id, **self._params("")})
+        except RpcError as error:
+            raise RestoreFailed(f"copying the stuck session failed: {error}") from None
+        id = self._new_id_in(result)
+        return self._listen(id, records.Reading(), stored_id=id), dict(result)
 
     def _doubts(self, reading: records.Reading | None) -> bool:
         """Whether the session's cost may go on from another total than the one that we last saw."""
@@ -171,12 +182,16 @@ class Opening:
         if self._request.wipe and "sessionKey" in params["_meta"]:
             params["_meta"]["resetSession"] = True  # or OpenClaw keeps the key's history
         result = await self._call("session/new", params)
+        self._new_id_in(result)
+        return dict(result)
+
+    def _new_id_in(self, result: object) -> str:
         id = dig(result, "sessionId")
         if not isinstance(id, str) or not id.strip() or well_formed(id) != id:
             raise RpcError({"message": "it opened a session without a usable id"})
         if (holder := self._child.routes.get(id)) and holder.key != self._request.key:
             raise RpcError({"message": "it handed out the session of another conversation"})
-        return dict(result)
+        return id
 
     def _params(self, stored_id: str) -> Json:
         briefing, child = self._request.briefing, self._child

@@ -48,7 +48,7 @@ class Quirks:
     resume_is_unreliable: bool = False
     # A run outlives the child, and swallows the next prompt unless it is stopped first.
     runs_outlive_child: bool = False
-    # After a prompt has failed, it takes that session to be busy until its process ends.
+    # After a prompt has failed, it takes that session to be busy, but can still fork it.
     error_leaves_session_busy: bool = False
     obeys_directives: bool = False
     refuses_mcp_servers: bool = False

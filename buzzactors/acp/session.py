@@ -122,7 +122,7 @@ class Session:
         self._permissions = Permissions(request.caller, self._answer_request, around.tasks)
         self._listening = False  # until the first prompt, all that it says is replayed history
         self._late: Turn | None = None
-        self._runaway: Letter | None = None  # comes when a prompt that we gave up on is over
+        self._runaway: Letter | None = None  # the reply to a prompt that ignored its cancel
         self._goose_run: object = None
         self._guests_calls: deque[str] = deque(maxlen=MAX_TOOLS)  # that outlasted their turns
 
@@ -198,8 +198,8 @@ class Session:
             ended = turn.stopped or Ended(gone.ending, str(gone))
         except RpcError as error:
             ended = turn.stopped or _ended_by(error)
-            if self.child.quirks.error_leaves_session_busy and not self.child.gone:
-                self._runaway = self.child.have_replaced()
+            if self.child.quirks.error_leaves_session_busy:
+                self.child.stuck_sessions.add(self.id)
         finally:
             self._permissions.withdraw_all()
             if turn.guest:
@@ -221,6 +221,8 @@ class Session:
         has_to_ask = self._around.asks_about_all(for_guest=turn.guest)
         if self.child.quirks.takes_claude_options and has_to_ask != self._asks_about_all:
             return Ended(Ending.NOT_OPEN, "it was opened for another role")
+        if self.id in self.child.stuck_sessions:
+            return Ended(Ending.NOT_OPEN, "the agent takes it to be busy")
         if self._runaway:
             with turn.until_stopped():
                 await self._outwait_runaway()

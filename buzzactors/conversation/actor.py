@@ -326,7 +326,9 @@ class Conversation:
         if lost := opened.is_new and bool(before.session_id and (before.turns or before.cut_off)):
             ledger.change(expired=True)
         if opened.is_new:
-            ledger.change(turns=0, reading=Reading())
+            ledger.change(turns=0)
+        if opened.is_new or opened.session_id != before.session_id:
+            ledger.change(reading=Reading())
         how = "started afresh" if lost else "new" if opened.is_new else "restored"
         await ledger.note("create", f"{opened.session_id} ({how})")
 

@@ -181,6 +181,10 @@ async def test_a_session_goes_on_after_a_cancel_in_the_middle_of_a_tool(bench):
     await eventually((bench.service.cwd / "began").exists, PATIENCE)
     assert "Cancelled" in await bench.ask(room, "!cancel", under=root)
     assert await bench.ask(room, "PLAIN-0", under=root) == "seen: MARK-one"
+    assert "is gone" not in bench.service.log
+    await bench.service.kill()
+    await bench.service.start()
+    assert await bench.ask(room, "PLAIN-0", under=root) == "seen: MARK-one"
 
 
 async def test_an_image_chat_tools_and_a_model_error(bench):
