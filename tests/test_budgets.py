@@ -227,15 +227,16 @@ async def test_the_tokens_of_each_model_call_stop_a_turn_and_are_counted(harness
 
 
 @pytest.mark.parametrize(
-    ("tokens_a_call", "told", "counted"),
+    ("tokens_a_call", "growth", "told", "counted"),
     [
-        (1000, "used up (3,000 of 2,000 tokens)", 3000),
-        (10, "Done.", 230),
-        (0, "used up (about 3,000 of 2,000 tokens)", 0),
+        (1000, 0, "used up (3,000 of 2,000 tokens)", 3000),
+        (200, 100, "used up (2,900 of 2,000 tokens)", 2900),
+        (10, 0, "Done.", 230),
+        (0, 0, "budget (about 4,500 of 2,000 tokens)", 0),
     ],
 )
 async def test_where_tokens_come_only_at_the_end_a_turn_is_stopped_on_an_estimate(
-    harness, tokens_a_call, told, counted
+    harness, tokens_a_call, growth, told, counted
 ):
     total = 0
 
@@ -243,7 +244,7 @@ async def test_where_tokens_come_only_at_the_end_a_turn_is_stopped_on_an_estimat
         nonlocal total
         turn.update("usage_update", used=1000, size=200_000)
         for call in range(20):
-            total += tokens_a_call
+            total += tokens_a_call + growth * call
             turn.usage = {"inputTokens": total}
             for kind, status in (("tool_call", "pending"), ("tool_call_update", "completed")):
                 for tool in "ab":

@@ -13,6 +13,8 @@ from buzzactors.store.records import Reading
 Amounts = dict[str, float]  # by the fields of Usage
 
 USUAL_CONTEXT = 10_000  # An agent's instructions and tools take about so many tokens.
+# Each call is taken to add this share of the first. Too much only makes us look earlier.
+GROWTH = 0.5
 
 _TOTALS_IN_UPDATES = {
     "accumulatedCost": "cost",
@@ -46,19 +48,13 @@ class Meter:
         # Tokens are counted as the model's calls report them, until the turn's result says more.
         self._this_call = self._provisional = 0.0
         self._context: float = USUAL_CONTEXT  # tokens, as last reported
+        self._window = math.inf  # the most that the context can hold
         self._calls, self._in_tools = 0, False  # the turn's model calls that have asked for tools
-
-    @property
-    def unreported_tokens(self) -> int:
-        """An estimate of the running turn's, for an agent that reports them only at its end."""
-        if not self._quirks.result_has_running_totals:
-            return 0
-        per_call = self._reading.tokens_per_call
-        return int(self._calls * (self._context if per_call is None else per_call))
+        self.unreported_tokens = 0  # an estimate, for an agent that reports only as a turn ends
 
     def begin_turn(self) -> None:
         self._turn, self._this_call, self._provisional = {}, 0, 0
-        self._calls, self._in_tools = 0, False
+        self._calls, self._in_tools, self.unreported_tokens = 0, False, 0
         if (totals := self._on_restore) is not None:
             self._on_restore = None
             for name, total in totals.items():
@@ -69,6 +65,8 @@ class Meter:
     def on_update(self, update: Json) -> None:
         if _is_amount(used := update.get("used")):
             self._context = used
+        if _is_amount(size := update.get("size")) and size:
+            self._window = size
         totals = _amounts(update, _TOTALS_IN_UPDATES)
         cost = update.get("cost")
         if dig(cost, "currency") in ("USD", None) and _is_amount(amount := dig(cost, "amount")):
@@ -84,8 +82,12 @@ class Meter:
             self._this_call = used
 
     def on_tool_start(self) -> None:
-        self._calls += not self._in_tools  # One call may ask for several tools.
-        self._in_tools = True
+        # One call of the model may ask for several tools.
+        if self._in_tools or not self._quirks.result_has_running_totals:
+            return
+        usual = self._reading.tokens_per_call or self._context
+        self.unreported_tokens += int(min(usual * (1 + GROWTH * self._calls), self._window))
+        self._calls, self._in_tools = self._calls + 1, True
 
     def on_tool_end(self) -> None:
         """The model is called again, so the next report is no revision of the last."""

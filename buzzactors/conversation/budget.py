@@ -83,9 +83,8 @@ async def at_cost_cap(around: Surroundings, ended: Ended) -> Ended:
 
 
 async def after_estimate(around: Surroundings, ended: Ended) -> Ended:
-    if not ended.usage:
-        return attrs.evolve(ended, ending=Ending.OVER_BUDGET, detail=f"about {ended.detail}")
-    return await _go_on_if_there_is_room(around, ended)
+    """Without a report to correct it, the estimate stands."""
+    return await _go_on_if_there_is_room(around, ended) if ended.usage else ended
 
 
 async def _go_on_if_there_is_room(around: Surroundings, ended: Ended) -> Ended:

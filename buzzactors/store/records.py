@@ -120,7 +120,7 @@ class Reading:
     totals: dict[str, float] = attrs.field(factory=dict)
     past_unknown: bool = False  # a total that is not here may include what was spent elsewhere
     process: str = ""  # the child that reported them
-    tokens_per_call: int | None = None  # of the model, in the last turn that reported totals
+    tokens_per_call: int = 0  # of the model, in the last turn that reported totals
 
 
 @attrs.frozen

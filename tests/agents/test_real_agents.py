@@ -390,7 +390,7 @@ async def test_the_agents_shell_reads_neither_the_key_nor_the_state(unstarted, t
 async def test_a_runaway_turn_is_stopped_near_the_budget(unstarted, budget):
     unstarted.service.settings |= {"respond_to": "owner-only", **budget}
     await unstarted.service.start()
-    assert "budget is used up" in await unstarted.ask(await unstarted.channel(), "LOOP-100")
+    assert "today's budget" in await unstarted.ask(await unstarted.channel(), "LOOP-100")
     assert unstarted.model.loops_left > 80
 
 
