@@ -293,6 +293,12 @@ async def test_a_budget_that_is_known_not_to_work_is_a_wrong_setting(
         await harness.start(agent_command=command, **{budget: 5})
 
 
+async def test_a_budget_is_a_wrong_setting_if_opencode_keeps_our_plugin_out(harness):
+    harness.launcher.argv = ["opencode", "acp", "--pure"]
+    with pytest.raises(Misconfigured, match="cannot stop a turn, since --pure"):
+        await harness.start(daily_budget=5)
+
+
 async def test_a_budget_that_an_unknown_agent_gives_nothing_to_count_shows_in_health(harness):
     async def priced(turn):
         report(turn, 0.1)

@@ -23,12 +23,14 @@ class Examination:
     launcher: SystemLauncher
     folders: Sequence[Path]  # its working directories, the usual one first
     admits_guests: bool
+    has_budget: bool
     check: Callable[[Child], None]  # raises for an agent that the settings rule out
     report: Callable[[Finding], None]
 
     async def run(self) -> None:
         try:
-            async with probe.visit(self.launcher, Demands(self.folders, must_ask=True)) as child:
+            demands = Demands(self.folders, must_ask=True, has_budget=self.has_budget)
+            async with probe.visit(self.launcher, demands) as child:
                 version = dig(child.greeting, "agentInfo", "version") or ""
                 self.report(Finding("agent", f"{child.name} {version}"))
                 self.report(_capabilities(child))

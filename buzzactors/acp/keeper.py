@@ -18,6 +18,7 @@ from buzzactors.acp.process import Launcher
 from buzzactors.actors import Letter
 from buzzactors.base import unix_socket
 from buzzactors.base.clock import backoff
+from buzzactors.base.errors import Misconfigured
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +61,9 @@ async def start_child(
         if is_named("codex") and demands.must_ask:
             return await _start_with_hook(start, tasks, launcher)
     except (CannotStart, quirks.CannotConfigure) as error:
-        log.warning("starting the agent without the additions that make it ask: %s", error)
+        if demands.has_budget and isinstance(error, opencode.KeepsPluginsOut):
+            raise Misconfigured(f"--daily-budget cannot stop a turn, since {error}") from None
+        log.warning("starting the agent without our additions for guests and budgets: %s", error)
     return await start(env={})
 
 

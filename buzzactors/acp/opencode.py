@@ -24,6 +24,10 @@ _HARMLESS = ("todowrite", "external_directory")
 _LEAD_TO_OTHER_RULES = ("task", "plan_enter")
 
 
+class KeepsPluginsOut(CannotConfigure):
+    """The operator has chosen so. Its text names the cure."""
+
+
 async def environment(
     launcher: Launcher, folders: Sequence[Path], *, must_ask: bool
 ) -> dict[str, str]:
@@ -32,12 +36,13 @@ async def environment(
     if not isinstance(config, dict):
         raise CannotConfigure(f"{_VARIABLE} is not a JSON object")
     if "--pure" in launcher.argv:
-        raise CannotConfigure(f"--pure keeps our plugin out; set {_PURE}=1 in its place")
+        raise KeepsPluginsOut(f"--pure keeps our plugin out; set {_PURE}=1 in its place")
     env = _without_npm_retries(launcher)
     if launcher.env.get(_PURE, "").lower() not in ("", "0", "false"):
         for folder in folders:
             if (await _debug(launcher, folder, "config")).get("plugin"):
-                raise CannotConfigure(f"{_PURE} keeps plugins out; remove them, or unset it")
+                cure = "unset it, or remove OpenCode's other plugins"
+                raise KeepsPluginsOut(f"{_PURE} keeps our plugin out; {cure}")
         env[_PURE] = "0"  # It has no other plugin to keep out.
     if must_ask:
         mode = _asking_mode([await _default_agent(launcher, folder) for folder in folders])

@@ -1,5 +1,7 @@
 // What buzzactors needs of OpenCode and cannot get from its configuration.
 const MODE = "ask-first";
+// An `opencode run` in the agent's shell inherits this plugin, and its output is not ours.
+const SPEAKS_ACP = process.argv.includes("acp");
 
 export const Buzzactors = async ({ client }) => {
   const asking = new Set();
@@ -22,7 +24,7 @@ export const Buzzactors = async ({ client }) => {
     "chat.params": async ({ sessionID, agent }) => {
       if (agent === MODE) asking.add(sessionID);
       // A title is made beside the turn, so its report could come out of order.
-      if (agent !== "title") await reportCost(sessionID);
+      if (SPEAKS_ACP && agent !== "title") await reportCost(sessionID);
     },
     "chat.message": async ({ sessionID }) => {
       asking.delete(sessionID);

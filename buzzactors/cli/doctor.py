@@ -86,6 +86,7 @@ async def _examine(loaded: settings.Settings, report: Callable[[Finding], None])
         launcher=launcher_for(loaded.argv, loaded.child_env, cwd=loaded.cwd, hiding=hiding),
         folders=loaded.folders,
         admits_guests=loaded.admits_guests,
+        has_budget=bool(loaded.conversation.daily_budget),
         check=loaded.check_agent,
         report=report,
     ).run()

@@ -273,6 +273,13 @@ async def test_a_pure_opencode_asks_too_or_serves_no_guest(unstarted, relay_url,
     assert not (work / "made").exists()
 
 
+@only("opencode")
+async def test_our_plugin_writes_nothing_into_an_opencode_that_the_agent_runs(bench):
+    asked = await bench.say(await bench.channel(), shell("opencode run hi < /dev/null > said"))
+    await bench.bot_says(asked, "seen:")
+    assert (bench.service.cwd / "said").read_text().strip() == "seen: none"
+
+
 @only("claude")
 async def test_a_guest_cannot_have_a_file_read_by_mentioning_it(bench, relay_url):
     (bench.service.cwd / "notes.txt").write_text("MARK-private")
