@@ -311,7 +311,9 @@ def act_as_codex(harness, config="{}", trust="trusted"):
 
     async def list_hooks(_):
         is_added = harness.launcher.env["CODEX_CONFIG"] != config
-        return {"hooks": [our_hook() | {"enabled": True, "trustStatus": trust}] if is_added else []}
+        return {
+            "hooks": 2 * [our_hook() | {"enabled": True, "trustStatus": trust}] if is_added else []
+        }
 
     offer_modes(harness, *CODEX_MODES, name="@agentclientprotocol/codex-acp")
     harness.launcher.argv, harness.launcher.env["CODEX_CONFIG"] = ["codex-acp"], config
@@ -323,6 +325,7 @@ def act_as_codex(harness, config="{}", trust="trusted"):
     [
         ({}, True),
         ({"config": '{"model": "m", "hooks": {"PreToolUse": [{"hooks": []}]}}'}, True),
+        ({"config": '{"features": {"hooks": true}}'}, True),
         ({"trust": "modified"}, False),
         ({"config": '{"features": {"hooks": false}}'}, False),
         ({"config": '{"features.hooks": false}'}, False),
@@ -337,6 +340,48 @@ async def test_codex_serves_guests_only_if_it_runs_our_hook(harness, how, served
     assert (await harness.ask(room, "hi", by=harness.new_user()) == "read-only") == served
     assert ("does not run our hook" in await warnings(harness)) != served
     assert await harness.ask(room, "hi") == "agent"
+
+
+async def test_a_codex_session_that_opened_without_our_hook_never_serves_a_guest(harness):
+    act_as_codex(harness, trust="untrusted")
+    room, other, guest = await harness.channel("a"), await harness.channel("b"), harness.new_user()
+    await harness.start(respond_to="anyone")
+    await harness.ask(room, "hi")
+    config = harness.launcher.env["CODEX_CONFIG"]
+    act_as_codex(harness)
+    harness.launcher.env["CODEX_CONFIG"] = config
+    assert REFUSAL in await harness.ask(room, "hi", by=guest)
+    assert await harness.ask(other, "hi", by=guest) == "read-only"
+
+
+async def test_a_guests_turn_is_stopped_at_a_call_that_codexs_hook_has_missed(harness):
+    async def unasked(turn):
+        turn.update("tool_call", toolCallId="1", name="exec_command", status="in_progress")
+        await trio.sleep(1)
+        turn.say("what it read")
+
+    act_as_codex(harness)
+    harness.agent.script, room = unasked, await harness.channel()
+    await harness.start(respond_to="anyone")
+    told = await harness.ask(room, "hi", by=harness.new_user())
+    assert told.startswith("⚠️ The agent began a tool without asking an owner")
+    assert await harness.ask(room, "hi") == "what it read"
+
+
+async def test_codexs_work_belongs_to_the_turn_that_began_it():
+    record = codex.HookRecord()
+
+    def is_guests(event, turn):
+        return record.origin_of({"hook_event_name": event, "turn_id": turn}).guest
+
+    is_guests("UserPromptSubmit", "owner's")
+    record.latest = codex.Origin(guest=True)
+    is_guests("UserPromptSubmit", "guest's")
+    assert not is_guests("PreToolUse", "owner's")
+    assert is_guests("PreToolUse", "unannounced")
+    assert is_guests("UserPromptSubmit", "owner's")
+    record.latest = codex.Origin(guest=False)
+    assert is_guests("PreToolUse", "guest's")
 
 
 async def test_codexs_hook_blocks_the_call_if_the_service_is_gone():

@@ -12,6 +12,7 @@ from buzzactors.acp.jsonrpc import RpcError
 from buzzactors.acp.keeper import Demands
 from buzzactors.acp.options import AgentOptions
 from buzzactors.acp.process import SystemLauncher
+from buzzactors.acp.quirks import Quirks
 from buzzactors.base.errors import Fatal
 from buzzactors.base.finding import Finding
 from buzzactors.base.text import dig
@@ -51,9 +52,8 @@ class Examination:
         guests = Guests(self.options, self.launcher, cwd=self.folders[0])
         if child.quirks.has_gateway:
             await self._examine_gateway(child, guests)
-        self.report(
-            self._permissions(await guests.asking(child, config.modes_for_guests(selectors)))
-        )
+        asking = await guests.asking(child, config.modes_for_guests(selectors))
+        self.report(self._permissions(asking, child.quirks))
 
     async def _examine_gateway(self, child: Child, guests: Guests) -> None:
         """OpenClaw opens a session for any agent, and fails only on the first prompt."""
@@ -66,7 +66,7 @@ class Examination:
             finding = attrs.evolve(finding, found=f"guests are not served: {finding.found}")
         self.report(attrs.evolve(finding, is_warning=not self.admits_guests))
 
-    def _permissions(self, asking: Finding) -> Finding:
+    def _permissions(self, asking: Finding, quirks: Quirks) -> Finding:
         mode = self.options.permission_mode
         if mode == "bypass-permissions":
             return Finding("permissions", "all are granted, as --permission-mode says")
@@ -74,7 +74,7 @@ class Examination:
             return attrs.evolve(asking, found=f"guests are not served: {asking.found}")
         if self.admits_guests:
             return asking
-        if mode in modes.DENY_ALL and asking.cure:
+        if mode in modes.DENY_ALL and asking.cure and not quirks.needs_our_hook:
             cure = f"use an agent that asks, or --permission-mode {mode} cannot be enforced"
             return attrs.evolve(asking, cure=cure)
         return Finding("permissions", f"{asking.found}; no guests are admitted")

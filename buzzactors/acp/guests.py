@@ -86,7 +86,7 @@ class Guests:
             return await self._gateway_asks(child)
         if child.quirks.needs_our_hook and not await codex.runs_our_hook(child, cwd or self._cwd):
             found = "Codex does not run our hook, without which it reads files unasked"
-            cure = "start it by its own name and leave its `features.hooks` on"
+            cure = "start it by its own name with `features.hooks` on, and then restart the bot"
             return Finding("permissions", found, f"{cure}, {_CURES}")
         if mode := modes.asking(child.quirks, offered or ()):
             return Finding("permissions", f"it asks before it runs tools, in its {mode} mode")

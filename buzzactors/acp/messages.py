@@ -21,7 +21,7 @@ class Ending(Enum):
     OVER_BUDGET = auto()
     SEEMS_OVER_BUDGET = auto()  # by our estimate, which its final report may correct
     NOT_FOR_GUESTS = auto()  # the model saw nothing
-    STOPPED_ASKING = auto()  # it left its asking mode in a guest's turn
+    STOPPED_ASKING = auto()  # in a guest's turn
     AT_COST_CAP = auto()  # the agent stopped at the cap that its session was opened with
     FAILED = auto()  # an error that trying again will not mend
     UNAVAILABLE = auto()  # an error that it may

@@ -63,9 +63,9 @@ class Permissions:
     def _was_approved_ahead(self, request: _Request) -> bool:
         if request.call_id not in self._approved_ahead:
             return False
-        given = request.call.get("rawInput")
-        # The arguments of an MCP tool come wrapped.
-        return self._approved_ahead.pop(request.call_id) in (given, dig(given, "arguments"))
+        approved, given = self._approved_ahead.pop(request.call_id), request.call.get("rawInput")
+        # A patch comes without arguments, and those of an MCP tool come wrapped.
+        return not given or approved in (given, dig(given, "arguments"))
 
     def refuse(self, id: object, reason: str = "") -> None:
         if isinstance(id, Letter):

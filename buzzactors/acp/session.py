@@ -9,8 +9,8 @@ from contextlib import suppress
 import attrs
 import trio
 
+from buzzactors.acp import codex, modes, quirks, tool_call
 from buzzactors.acp import messages as m
-from buzzactors.acp import modes, quirks, tool_call
 from buzzactors.acp.charges import Charges
 from buzzactors.acp.child import Child, ChildGone
 from buzzactors.acp.guests import Clearance, Guests
@@ -43,6 +43,7 @@ _ENDINGS = {
     "refusal": Ending.DECLINED,
     "cancelled": Ending.GAVE_UP,
 }
+_ASKED_LATE = "the agent asked after its turn had ended"
 _YIELD_TO_AN_ANSWER = (Ending.CANCELLED, Ending.OVER_BUDGET, Ending.SEEMS_OVER_BUDGET)
 
 
@@ -110,7 +111,8 @@ class Session:
         self.turn: Turn | None = None
         self._around = around
         self._cwd = request.briefing.cwd
-        self._last_prompt_was_a_guests = False
+        self._hooks = codex.HookRecord()
+        self._without_hook: Clearance | None = None
         self._asks_about_all = around.asks_about_all(for_guest=request.for_guest)
         self._charges = Charges(
             Meter(reading, child.quirks, child.token),
@@ -135,6 +137,8 @@ class Session:
             case "tool_call" | "tool_call_update":
                 self._permissions.on_call_update(update)
                 self._charges.on_tool_update(update)
+                if update["sessionUpdate"] == "tool_call":
+                    self._check_hook(update)
             case "config_option_update" | "current_mode_update":
                 self.config.on_update(update)
                 self._check_mode()
@@ -156,20 +160,22 @@ class Session:
         turn, id = self.turn, str(asked.get("toolCallId"))
         # What an earlier turn has left running must not get this turn's permissions.
         if not turn or not turn.prompted or (id in self._guests_calls and not turn.guest):
-            return self._permissions.refuse(request_id, "the agent asked after its turn had ended")
+            return self._permissions.refuse(request_id, _ASKED_LATE)
         if turn.stopped:
             return self._permissions.refuse(request_id)
         call = tool_call.merged(turn.transcript.calls.get(id, {}), asked)
         self._permissions.add(request_id, params, call_id=id, call=call, for_guest=turn.guest)
 
-    async def allows(self, call_id: str, call: Json) -> bool:
-        """For an agent that waits for our answer outside ACP, and in trusted turns too."""
-        if not self._last_prompt_was_a_guests:
+    async def on_hook(self, event: Json) -> bool:
+        """Whether Codex may go on. It waits for this outside ACP, and in trusted turns too."""
+        turn, origin = self.turn, self._hooks.origin_of(event)
+        if not origin.guest or not codex.is_call(event):
             return True
-        turn = self.turn
-        if not turn or not turn.prompted or turn.stopped:
+        if not turn or not turn.prompted or origin is not self._hooks.latest:
+            self.caller.nudge(m.PermissionRefused(_ASKED_LATE))
             return False
-        allowed = await self._permissions.ask_ahead(call_id, call)
+        call_id, call = str(event.get("tool_use_id")), codex.call_in(event)
+        allowed = not turn.stopped and await self._permissions.ask_ahead(call_id, call)
         turn.heard = trio.current_time()
         return allowed
 
@@ -241,7 +247,7 @@ class Session:
             params["_meta"] = {"prefixCwd": False}  # OpenClaw's prefix would hide the command
         number, reply = self.child.begin("session/prompt", params, self.key)
         self._listening = turn.prompted = True
-        self._last_prompt_was_a_guests = turn.guest
+        self._hooks.latest = codex.Origin(guest=turn.guest)
         with turn.until_stopped():
             while True:
                 with trio.move_on_after(TICK):
@@ -262,7 +268,15 @@ class Session:
         return Ended(Ending.NOT_FOR_GUESTS, obstacle) if obstacle else None
 
     async def _clearance(self) -> Clearance:
-        return await self._around.guests.clearance(self.child, self.config.for_guests, self._cwd)
+        # A session keeps the hooks that it opened with, so a missing one stays missing.
+        if self._without_hook:
+            return self._without_hook
+        clearance = await self._around.guests.clearance(
+            self.child, self.config.for_guests, self._cwd
+        )
+        if clearance.obstacle and self.child.quirks.needs_our_hook:
+            self._without_hook = clearance
+        return clearance
 
     async def _prepare_for_guest(self, turn: Turn) -> list[Json]:
         """Makes the agent ask first, or stops the turn. Returns blocks to lead the prompt."""
@@ -274,10 +288,19 @@ class Session:
         turn.asking_mode = clearance.mode
         return [m.text_block(clearance.directive)] if clearance.directive else []
 
+    def _check_hook(self, call: Json) -> None:
+        turn = self.turn
+        must_have_asked = turn and turn.asking_mode and self.child.quirks.needs_our_hook
+        if turn and must_have_asked and self._hooks.has_missed(call):
+            turn.stop(Ending.STOPPED_ASKING, "began a tool without asking an owner")
+
     def _check_mode(self) -> None:
         turn, mode = self.turn, self.config.current("mode")
         if turn and turn.asking_mode and mode not in (turn.asking_mode, modes.PLAN):
-            turn.stop(Ending.STOPPED_ASKING, one_line(mode, 80))
+            turn.stop(
+                Ending.STOPPED_ASKING,
+                f"switched to its {one_line(mode, 80)} mode, in which it may not ask an owner",
+            )
 
     async def _outwait_runaway(self) -> None:
         """Ends when that prompt returns, or when the child is replaced for ignoring us."""

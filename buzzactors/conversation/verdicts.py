@@ -41,8 +41,7 @@ _NOTICES = {
     "agent to continue, and it will at 00:00 UTC.",
     Ending.SEEMS_OVER_BUDGET: "The turn was stopped, as it seemed to run far past today's budget "
     "(about {detail}). The agent did not say what it had used, so none of that is counted.",
-    Ending.STOPPED_ASKING: "The agent switched to its {detail} mode, in which it may not ask an "
-    "owner before it acts, so this guest's turn was stopped. " + ASK_AGAIN,
+    Ending.STOPPED_ASKING: "The agent {detail}, so this guest's turn was stopped. " + ASK_AGAIN,
     Ending.FAILED: "The agent reported an error: {detail}. " + ASK_AGAIN,
     Ending.UNAVAILABLE: "The agent is not available: {detail}. " + ASK_AGAIN,
     Ending.NOT_OPEN: "The agent keeps losing this session: {detail}. " + ASK_AGAIN,
