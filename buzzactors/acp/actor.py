@@ -166,7 +166,7 @@ class _Actor:
             case m.Decide() if session:
                 session.decide(message.request, message.allow)
             case m.CheckGuests() if session:
-                self._answer(letter, session.check_guests)
+                self._answer(letter, session.guard.check_guests)
             case m.Steer() if session:
                 self._answer(letter, lambda: session.steer(message.blocks))
             case m.Choose() if session:
@@ -228,7 +228,7 @@ class _Actor:
             return Ended(Ending.UNAVAILABLE if passing else Ending.FAILED, str(error))
         self._sessions[request.key] = session
         if self._agent.admits_guests and not child.quirks.has_gateway:
-            await session.check_guests()  # Only a session shows which modes the agent has.
+            await session.guard.check_guests()  # Only a session shows the agent's modes.
         return opened
 
     async def _close(self, request: m.Close) -> None:

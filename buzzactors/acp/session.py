@@ -2,18 +2,18 @@
 
 import logging
 import math
-from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
 import attrs
 import trio
 
-from buzzactors.acp import codex, modes, quirks, tool_call
 from buzzactors.acp import messages as m
+from buzzactors.acp import modes, quirks
 from buzzactors.acp.charges import Charges
 from buzzactors.acp.child import Child, ChildGone
-from buzzactors.acp.guests import Clearance, Guests
+from buzzactors.acp.guard import Guard
+from buzzactors.acp.guests import Guests
 from buzzactors.acp.jsonrpc import RpcError
 from buzzactors.acp.messages import Ended, Ending
 from buzzactors.acp.meter import Meter
@@ -21,7 +21,8 @@ from buzzactors.acp.options import AgentOptions
 from buzzactors.acp.permissions import Permissions
 from buzzactors.acp.process import Launcher
 from buzzactors.acp.session_config import SessionConfig
-from buzzactors.acp.transcript import MAX_ANSWER, MAX_TOOLS, Transcript
+from buzzactors.acp.transcript import MAX_ANSWER, Transcript
+from buzzactors.acp.turn import Turn
 from buzzactors.actors import Letter, Mailbox
 from buzzactors.base.clock import span
 from buzzactors.base.text import Json, dig, one_line
@@ -43,7 +44,6 @@ _ENDINGS = {
     "refusal": Ending.DECLINED,
     "cancelled": Ending.GAVE_UP,
 }
-_ASKED_LATE = "the agent asked after its turn had ended"
 _YIELD_TO_AN_ANSWER = (Ending.CANCELLED, Ending.OVER_BUDGET, Ending.SEEMS_OVER_BUDGET)
 
 
@@ -68,29 +68,6 @@ class Surroundings:
         return self.admits_guests and mode != "bypass-permissions"
 
 
-class Turn:
-    def __init__(self, *, guest: bool = False) -> None:
-        self.guest = guest
-        self.prompted = False
-        self.asking_mode = ""  # that it has to stay in
-        self.transcript = Transcript()
-        self.began = self.heard = trio.current_time()
-        self.stopped: Ended | None = None  # why we asked it to stop
-        self.reported_usage: object = None
-        self._waiting = trio.CancelScope()
-        self.over = trio.Event()
-
-    def stop(self, ending: Ending, detail: str = "") -> None:
-        self.stopped = self.stopped or Ended(ending, detail)
-        self._waiting.cancel()
-
-    def until_stopped(self) -> trio.CancelScope:
-        self._waiting = trio.CancelScope()
-        if self.stopped:
-            self._waiting.cancel()
-        return self._waiting
-
-
 class Session:
     def __init__(
         self,
@@ -110,9 +87,6 @@ class Session:
         self.config = SessionConfig(self.key, self._request)
         self.turn: Turn | None = None
         self._around = around
-        self._cwd = request.briefing.cwd
-        self._hooks = codex.HookRecord()
-        self._without_hook: Clearance | None = None
         self._asks_about_all = around.asks_about_all(for_guest=request.for_guest)
         self._charges = Charges(
             Meter(reading, child.quirks, child.token),
@@ -122,11 +96,13 @@ class Session:
             store=around.store,
         )
         self._permissions = Permissions(request.caller, self._answer_request, around.tasks)
+        self.guard = Guard(
+            child, request, guests=around.guests, config=self.config, permissions=self._permissions
+        )
         self._listening = False  # until the first prompt, all that it says is replayed history
         self._late: Turn | None = None
         self._runaway: Letter | None = None  # the reply to a prompt that ignored its cancel
         self._goose_run: object = None
-        self._guests_calls: deque[str] = deque(maxlen=MAX_TOOLS)  # that outlasted their turns
 
     def on_update(self, update: Json) -> None:
         match update.get("sessionUpdate"):
@@ -137,11 +113,12 @@ class Session:
             case "tool_call" | "tool_call_update":
                 self._permissions.on_call_update(update)
                 self._charges.on_tool_update(update)
-                if update["sessionUpdate"] == "tool_call":
-                    self._check_hook(update)
+                if update["sessionUpdate"] == "tool_call" and self.turn:
+                    self.guard.check_call(self.turn, update)
             case "config_option_update" | "current_mode_update":
                 self.config.on_update(update)
-                self._check_mode()
+                if self.turn:
+                    self.guard.check_mode(self.turn)
             case "agent_message_chunk" if self._listening and not (self.turn or self._late):
                 self._late = Turn()
                 self._around.tasks.start_soon(self._gather_late_text, self._late)
@@ -156,28 +133,10 @@ class Session:
             self.turn.stop(Ending.TOO_LONG, f"{MAX_ANSWER:,} characters")
 
     def on_permission(self, request_id: object, params: Json) -> None:
-        asked = params["toolCall"] if isinstance(params.get("toolCall"), dict) else {}
-        turn, id = self.turn, str(asked.get("toolCallId"))
-        # What an earlier turn has left running must not get this turn's permissions.
-        if not turn or not turn.prompted or (id in self._guests_calls and not turn.guest):
-            return self._permissions.refuse(request_id, _ASKED_LATE)
-        if turn.stopped:
-            return self._permissions.refuse(request_id)
-        call = tool_call.merged(turn.transcript.calls.get(id, {}), asked)
-        self._permissions.add(request_id, params, call_id=id, call=call, for_guest=turn.guest)
+        self.guard.on_permission(self.turn, request_id, params)
 
     async def on_hook(self, event: Json) -> bool:
-        """Whether Codex may go on. It waits for this outside ACP, and in trusted turns too."""
-        turn, origin = self.turn, self._hooks.origin_of(event)
-        if not origin.guest or not codex.is_call(event):
-            return True
-        if not turn or not turn.prompted or origin is not self._hooks.latest:
-            self.caller.nudge(m.PermissionRefused(_ASKED_LATE))
-            return False
-        call_id, call = str(event.get("tool_use_id")), codex.call_in(event)
-        allowed = not turn.stopped and await self._permissions.ask_ahead(call_id, call)
-        turn.heard = trio.current_time()
-        return allowed
+        return await self.guard.on_hook(self.turn, event)
 
     def on_withdrawal(self, request_id: object) -> None:
         self._permissions.on_withdrawal(request_id)
@@ -208,8 +167,7 @@ class Session:
                 self.child.stuck_sessions.add(self.id)
         finally:
             self._permissions.withdraw_all()
-            if turn.guest:
-                self._guests_calls.extend(turn.transcript.calls)
+            self.guard.on_turn_end(turn)
             self.turn, self._goose_run = None, None
             turn.over.set()
         return attrs.evolve(
@@ -236,7 +194,7 @@ class Session:
         blocks = self._blocks(prompt.blocks, guest=turn.guest)
         if turn.guest:
             with turn.until_stopped():
-                blocks[:0] = await self._prepare_for_guest(turn)
+                blocks[:0] = await self.guard.prepare_for_guest(turn)
         elif not turn.stopped:
             await self.config.leave_guest_mode()
         if turn.stopped:
@@ -247,7 +205,7 @@ class Session:
             params["_meta"] = {"prefixCwd": False}  # OpenClaw's prefix would hide the command
         number, reply = self.child.begin("session/prompt", params, self.key)
         self._listening = turn.prompted = True
-        self._hooks.latest = codex.Origin(guest=turn.guest)
+        self.guard.on_prompt(turn)
         with turn.until_stopped():
             while True:
                 with trio.move_on_after(TICK):
@@ -262,45 +220,6 @@ class Session:
         self._runaway, self._listening = reply, False
         assert turn.stopped
         return turn.stopped
-
-    async def check_guests(self) -> Ended | None:
-        obstacle = (await self._clearance()).obstacle
-        return Ended(Ending.NOT_FOR_GUESTS, obstacle) if obstacle else None
-
-    async def _clearance(self) -> Clearance:
-        # A session keeps the hooks that it opened with, so a missing one stays missing.
-        if self._without_hook:
-            return self._without_hook
-        clearance = await self._around.guests.clearance(
-            self.child, self.config.for_guests, self._cwd
-        )
-        if clearance.obstacle and self.child.quirks.needs_our_hook:
-            self._without_hook = clearance
-        return clearance
-
-    async def _prepare_for_guest(self, turn: Turn) -> list[Json]:
-        """Makes the agent ask first, or stops the turn. Returns blocks to lead the prompt."""
-        clearance = await self._clearance()
-        if clearance.obstacle:
-            turn.stop(Ending.NOT_FOR_GUESTS, clearance.obstacle)
-        elif clearance.mode and not await self.config.enter_guest_mode(clearance.mode):
-            turn.stop(Ending.NOT_FOR_GUESTS, f"it would not switch to its {clearance.mode} mode")
-        turn.asking_mode = clearance.mode
-        return [m.text_block(clearance.directive)] if clearance.directive else []
-
-    def _check_hook(self, call: Json) -> None:
-        turn = self.turn
-        must_have_asked = turn and turn.asking_mode and self.child.quirks.needs_our_hook
-        if turn and must_have_asked and self._hooks.has_missed(call):
-            turn.stop(Ending.STOPPED_ASKING, "began a tool without asking an owner")
-
-    def _check_mode(self) -> None:
-        turn, mode = self.turn, self.config.current("mode")
-        if turn and turn.asking_mode and mode not in (turn.asking_mode, modes.PLAN):
-            turn.stop(
-                Ending.STOPPED_ASKING,
-                f"switched to its {one_line(mode, 80)} mode, in which it may not ask an owner",
-            )
 
     async def _outwait_runaway(self) -> None:
         """Ends when that prompt returns, or when the child is replaced for ignoring us."""
