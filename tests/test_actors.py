@@ -15,11 +15,11 @@ def doubler(mailbox):
     async def run(node):
         node.ready()
         while True:
-            letter = await mailbox.receive()
-            if letter.message.number < 0:
+            envelope = await mailbox.receive()
+            if envelope.message.number < 0:
                 await trio.sleep(1)
                 raise ValueError("negative")
-            letter.reply(2 * letter.message.number)
+            envelope.reply(2 * envelope.message.number)
 
     return Node(Spec("doubler", run, mailbox))
 
@@ -44,15 +44,15 @@ async def test_requests_fail_at_once_when_their_actor_dies_and_the_address_lives
     assert trio.current_time() <= 2
 
 
-async def test_a_full_mailbox_blocks_sends_but_loses_no_nudge(autojump_clock):
+async def test_a_full_mailbox_blocks_sends_but_loses_no_notification(autojump_clock):
     mailbox = Mailbox(1)
     await mailbox.send("first")
     with trio.move_on_after(1) as waiting:
         await mailbox.send("second")
-    for nudge in "abab":
-        mailbox.nudge(nudge)
+    for notify in "abab":
+        mailbox.notify(notify)
     assert waiting.cancelled_caught
-    assert sorted(letter.message for letter in mailbox.drain()) == ["a", "b", "first"]
+    assert sorted(envelope.message for envelope in mailbox.drain()) == ["a", "b", "first"]
 
 
 async def test_restarts_back_off_until_the_budget_is_spent(autojump_clock):
@@ -92,11 +92,11 @@ async def test_actors_start_in_order_stop_in_reverse_and_are_killed_past_their_g
     assert story == ["+a", "+b", "-b@2", "-a@3"]
 
 
-async def test_nudges_beyond_the_capacity_keep_their_order():
+async def test_notifications_beyond_the_capacity_keep_their_order():
     mailbox = Mailbox(4)
     for number in range(10):
-        mailbox.nudge(number)
+        mailbox.notify(number)
     received = [(await mailbox.receive()).message]
-    mailbox.nudge(10)
+    mailbox.notify(10)
     received += [(await mailbox.receive()).message for _ in range(10)]
     assert received == list(range(11))

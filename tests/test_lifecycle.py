@@ -76,7 +76,7 @@ async def test_each_message_in_each_state_keeps_the_session_unless_it_is_a_reset
         await harness.ask(channel, what)
     else:
         event = {"evict": life.Evict(), "idle": life.Idle(), "lost": SessionLost()}[what]
-        harness.node(key_of(channel)).spec.mailbox.nudge(event)
+        harness.node(key_of(channel)).spec.mailbox.notify(event)
     await trio.sleep(40)
     if asked:
         (reply,) = harness.replies(asked)
@@ -88,7 +88,7 @@ async def test_each_message_in_each_state_keeps_the_session_unless_it_is_a_reset
 @pytest.mark.parametrize("stale", [Opened("other", True, ()), life.OpenFailed(Mock())])
 async def test_news_of_an_abandoned_opening_changes_nothing(harness, stale):
     channel, asked = await conversation_in(harness, State.CLOSED)
-    harness.node(key_of(channel)).spec.mailbox.nudge(stale)
+    harness.node(key_of(channel)).spec.mailbox.notify(stale)
     assert "first" in (await harness.answer(asked)).content
 
 

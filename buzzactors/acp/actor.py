@@ -22,7 +22,7 @@ from buzzactors.acp.opening import Opening, RestoreFailed
 from buzzactors.acp.options import AgentOptions
 from buzzactors.acp.process import Launcher
 from buzzactors.acp.session import Session, Surroundings
-from buzzactors.actors import Letter, Mailbox, Node, Setback, Spec, Stop
+from buzzactors.actors import Envelope, ExternalFailure, Mailbox, Node, Spec, Stop
 from buzzactors.base.errors import Fatal, Misconfigured, first_cause
 from buzzactors.store.actor import Store
 
@@ -101,20 +101,20 @@ class _Actor:
                 async with trio.open_nursery() as keeping:
                     for keeper in self._keepers:
                         keeping.start_soon(keeper.run, self._report)
-                    while not isinstance((letter := await agent.mailbox.receive()).message, Stop):
-                        self._dispatch(letter)
+                    while not isinstance((envelope := await agent.mailbox.receive()).message, Stop):
+                        self._dispatch(envelope)
                     keeping.cancel_scope.cancel()
-                await self._stop_children(letter.message.deadline)
+                await self._stop_children(envelope.message.deadline)
                 self._tasks.cancel_scope.cancel()
         except* CannotStart as errors:
             error = first_cause(errors)
             assert isinstance(error, CannotStart)
             if not self._node.has_served:
                 raise start_failure(agent.options.agent_command, error) from None
-            raise Setback(f"the child cannot start: {error}") from None
+            raise ExternalFailure(f"the child cannot start: {error}") from None
         finally:
             for session in self._sessions.values():
-                session.caller.nudge(m.SessionLost())
+                session.caller.notify(m.SessionLost())
             agent.launcher.kill_leftovers()
 
     async def _start_child(self, number: int) -> Child:
@@ -149,41 +149,43 @@ class _Actor:
             log.warning("%s", warning)
         self._node.warning = warning
 
-    def _dispatch(self, letter: Letter) -> None:
-        message = letter.message
+    def _dispatch(self, envelope: Envelope) -> None:
+        message = envelope.message
         session = self._sessions.get(message.key)
         match message:
             case m.Open():
-                self._in_line(message.key, letter, lambda: self._open(message))
+                self._in_line(message.key, envelope, lambda: self._open(message))
             case m.Close():
-                self._in_line(message.key, letter, lambda: self._close(message))
+                self._in_line(message.key, envelope, lambda: self._close(message))
             case m.Prompt() if session and not session.turn:
-                self._prompt(letter, session)
+                self._prompt(envelope, session)
             case m.Prompt():
-                letter.reply(Ended(Ending.INTERRUPTED, "its child is gone"))
+                envelope.reply(Ended(Ending.INTERRUPTED, "its child is gone"))
             case m.CancelTurn() if session and session.turn:
                 session.turn.stop(message.ending, message.detail)
             case m.Decide() if session:
                 session.decide(message.request, message.allow)
             case m.CheckGuests() if session:
-                self._answer(letter, session.guard.check_guests)
+                self._answer(envelope, session.guard.check_guests)
             case m.Steer() if session:
-                self._answer(letter, lambda: session.steer(message.blocks))
+                self._answer(envelope, lambda: session.steer(message.blocks))
             case m.Choose() if session:
-                self._answer(letter, lambda: session.config.choose(message.category, message.value))
+                self._answer(
+                    envelope, lambda: session.config.choose(message.category, message.value)
+                )
             case _:
-                letter.reply(None)
+                envelope.reply(None)
 
-    def _answer(self, letter: Letter, work: Callable[[], Awaitable[object]]) -> None:
+    def _answer(self, envelope: Envelope, work: Callable[[], Awaitable[object]]) -> None:
         async def answer() -> None:
             try:
-                letter.reply(await work())
+                envelope.reply(await work())
             except ChildGone:
-                letter.reply(None)
+                envelope.reply(None)
 
         self._tasks.start_soon(answer)
 
-    def _in_line(self, key: str, letter: Letter, work: Callable[[], Awaitable[object]]) -> None:
+    def _in_line(self, key: str, envelope: Envelope, work: Callable[[], Awaitable[object]]) -> None:
         """One key's opens and closes happen in the order asked, even if the asker has died."""
         earlier = self._last_in_line.get(key)
         self._last_in_line[key] = done = trio.Event()
@@ -197,20 +199,20 @@ class _Actor:
                 del self._last_in_line[key]
             return result
 
-        self._answer(letter, in_turn)
+        self._answer(envelope, in_turn)
 
-    def _prompt(self, letter: Letter, session: Session) -> None:
-        keeper, turn = self._keepers[session.child.number], session.begin_turn(letter.message)
+    def _prompt(self, envelope: Envelope, session: Session) -> None:
+        keeper, turn = self._keepers[session.child.number], session.begin_turn(envelope.message)
         keeper.turn_began()
 
         async def run_turn() -> Ended:
-            ended = await session.run_turn(turn, letter.message)
+            ended = await session.run_turn(turn, envelope.message)
             keeper.turn_ended(ended.ending)
             if ended.ending is Ending.FINISHED:
                 self._node.made_progress()
             return ended
 
-        self._answer(letter, run_turn)
+        self._answer(envelope, run_turn)
 
     async def _open(self, request: m.Open) -> m.Opened | Ended:
         await self._close(m.Close(request.key))
@@ -247,7 +249,7 @@ class _Actor:
             if session.child is ended:
                 del self._sessions[key]
                 session.flush_late_text()
-                session.caller.nudge(m.SessionLost())
+                session.caller.notify(m.SessionLost())
         if ended:
             self._closed = deque(s for s in self._closed if s.child is not ended)
         first = self._keepers[0].state

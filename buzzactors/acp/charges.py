@@ -37,7 +37,7 @@ class Charges:
             self.meter.on_tool_end()
             # Stopped now, while it waits for its model, Hermes still reports the turn's tokens.
             if tokens := self.meter.unreported_tokens:
-                self._caller.nudge(UsageEstimated(tokens))
+                self._caller.notify(UsageEstimated(tokens))
 
     async def end_turn(self, reported: object) -> Usage | None:
         usage = self.meter.end_turn(reported)
@@ -47,7 +47,7 @@ class Charges:
 
     async def _write_and_tell(self) -> None:
         await self._write(lazily=False)
-        self._caller.nudge(UsageReported())
+        self._caller.notify(UsageReported())
 
     async def _write(self, *, lazily: bool) -> None:
         async with self._writing:

@@ -17,7 +17,7 @@ from buzzactors.acp import jsonrpc, quirks
 from buzzactors.acp.jsonrpc import Lines, Overlong, RpcError
 from buzzactors.acp.messages import Ending, Trace
 from buzzactors.acp.process import Process
-from buzzactors.actors import Letter
+from buzzactors.actors import Envelope
 from buzzactors.base.text import Json, dig, one_line
 
 log = logging.getLogger(__name__)
@@ -73,7 +73,7 @@ class Child:
         self._process = process
         self._trace = trace
         self._ids = count()
-        self._pending: dict[int, Letter] = {}
+        self._pending: dict[int, Envelope] = {}
         self._to_write, self._unwritten = trio.open_memory_channel[bytes](math.inf)
         self._unwritten_bytes = 0
         self._life = trio.CancelScope()
@@ -142,12 +142,12 @@ class Child:
             escalate()
         await self._ended.wait()
 
-    def begin(self, method: str, params: Json, key: str | None = None) -> tuple[int, Letter]:
-        """Send a request; the letter gets its result, an RpcError or ChildGone."""
+    def begin(self, method: str, params: Json, key: str | None = None) -> tuple[int, Envelope]:
+        """Send a request; the envelope gets its result, an RpcError or ChildGone."""
         if self.gone:
             raise ChildGone(Ending.INTERRUPTED, str(self.gone))
         number = next(self._ids)
-        self._pending[number] = reply = Letter(key)
+        self._pending[number] = reply = Envelope(key)
         self.send({"id": number, "method": method, "params": params}, key)
         return number, reply
 

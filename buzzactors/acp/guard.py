@@ -75,7 +75,7 @@ class Guard:
         if not origin.guest or not codex.is_call(event):
             return True
         if not turn or not turn.prompted or origin is not self._hooks.latest:
-            self._request.caller.nudge(m.PermissionRefused(_ASKED_LATE))
+            self._request.caller.notify(m.PermissionRefused(_ASKED_LATE))
             return False
         call_id, call = str(event.get("tool_use_id")), codex.call_in(event)
         allowed = not turn.stopped and await self._permissions.ask_ahead(call_id, call)

@@ -15,7 +15,7 @@ from buzzactors.acp.jsonrpc import RpcError
 from buzzactors.acp.messages import Ending, Trace
 from buzzactors.acp.options import AgentOptions
 from buzzactors.acp.process import Launcher
-from buzzactors.actors import Letter
+from buzzactors.actors import Envelope
 from buzzactors.base import unix_socket
 from buzzactors.base.clock import backoff
 from buzzactors.base.errors import Misconfigured
@@ -122,7 +122,7 @@ class Keeper:
         self._start = start
         self._trace = trace
         self._always_on = number == 0 and not options.lazy_pool
-        self._waiters: list[Letter] = []
+        self._waiters: list[Envelope] = []
         self._wanted = trio.Event()
         self._failures = 0
         self._turns = 0
@@ -132,7 +132,7 @@ class Keeper:
         self._last_used = trio.current_time()
         if self.child and not self.child.gone:
             return self.child
-        self._waiters.append(waiter := Letter(None))
+        self._waiters.append(waiter := Envelope(None))
         self._wanted.set()
         child: Child = await waiter.wait()
         return child

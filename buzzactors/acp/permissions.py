@@ -8,7 +8,7 @@ import trio
 
 from buzzactors.acp import messages as m
 from buzzactors.acp import tool_call
-from buzzactors.actors import Letter, Mailbox
+from buzzactors.actors import Envelope, Mailbox
 from buzzactors.base.text import Json, dig, objects, one_line
 
 MAX_OPEN = 64
@@ -20,7 +20,7 @@ _numbers = count()
 
 @attrs.define
 class _Request:
-    id: object  # in ACP, or else the Letter that gets the answer
+    id: object  # in ACP, or else the Envelope that gets the answer
     options: list[Json]
     call_id: str
     call: Json
@@ -44,7 +44,9 @@ class Permissions:
             self.refuse(id, f"the agent asked for over {MAX_OPEN} things at once")
         elif not _option(request, "allow_once"):
             self._answer(request, allow=False)
-            self._caller.nudge(m.PermissionRefused("the agent offers no way to allow it just once"))
+            self._caller.notify(
+                m.PermissionRefused("the agent offers no way to allow it just once")
+            )
         elif self._was_approved_ahead(request):
             self._answer(request, allow=True)
         else:
@@ -54,7 +56,7 @@ class Permissions:
         """About a guest's call, which the agent may go on to ask about in ACP too."""
         if len(self._open) >= MAX_OPEN:
             return False
-        waiter = Letter(None)
+        waiter = Envelope(None)
         self._ask(_Request(waiter, [], call_id, call), for_guest=True)
         if allowed := bool(await waiter.wait()):
             self._approved_ahead[call_id] = call["rawInput"]
@@ -68,12 +70,12 @@ class Permissions:
         return not given or approved in (given, dig(given, "arguments"))
 
     def refuse(self, id: object, reason: str = "") -> None:
-        if isinstance(id, Letter):
+        if isinstance(id, Envelope):
             id.reply(False)
         else:
             self._send({"id": id, "result": {"outcome": {"outcome": "cancelled"}}})
         if reason:
-            self._caller.nudge(m.PermissionRefused(reason))
+            self._caller.notify(m.PermissionRefused(reason))
 
     def decide(self, number: int, *, allow: bool) -> None:
         if request := self._open.pop(number, None):
@@ -88,7 +90,7 @@ class Permissions:
                 self._withdraw(number)
             elif request.listing is not None and request.listing != _listing(request):
                 # What the owner has seen is no longer what would run, so they are asked anew.
-                self._caller.nudge(m.PermissionWithdrawn(number))
+                self._caller.notify(m.PermissionWithdrawn(number))
                 self._ask(self._open.pop(number), for_guest=True)
 
     def on_withdrawal(self, id: object) -> None:
@@ -102,7 +104,7 @@ class Permissions:
 
     def _withdraw(self, number: int) -> None:
         self.refuse(self._open.pop(number).id)
-        self._caller.nudge(m.PermissionWithdrawn(number))
+        self._caller.notify(m.PermissionWithdrawn(number))
 
     def _ask(self, request: _Request, *, for_guest: bool) -> None:
         self._open[number := next(_numbers)] = request
@@ -110,7 +112,7 @@ class Permissions:
         if for_guest:
             self._tasks.start_soon(self._ask_in_full, number, trio.current_time())
         else:
-            self._caller.nudge(m.PermissionAsked(number, _title(request)))
+            self._caller.notify(m.PermissionAsked(number, _title(request)))
 
     async def _ask_in_full(self, number: int, asked_at: float) -> None:
         await trio.sleep_until(asked_at + DETAILS_WITHIN)
@@ -118,10 +120,10 @@ class Permissions:
         for earlier, request in list(self._open.items()):
             if earlier <= number and request.listing is None:
                 request.listing = listing = _listing(request)
-                self._caller.nudge(m.PermissionAsked(earlier, _title(request), listing))
+                self._caller.notify(m.PermissionAsked(earlier, _title(request), listing))
 
     def _answer(self, request: _Request, *, allow: bool) -> None:
-        if isinstance(request.id, Letter):
+        if isinstance(request.id, Envelope):
             return request.id.reply(allow)
         # Never allow_always: it would outlive this turn, and serve the next person too.
         if allow:

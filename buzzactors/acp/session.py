@@ -23,7 +23,7 @@ from buzzactors.acp.process import Launcher
 from buzzactors.acp.session_config import SessionConfig
 from buzzactors.acp.transcript import MAX_ANSWER, Transcript
 from buzzactors.acp.turn import Turn
-from buzzactors.actors import Letter, Mailbox
+from buzzactors.actors import Envelope, Mailbox
 from buzzactors.base.clock import span
 from buzzactors.base.text import Json, dig, one_line
 from buzzactors.store.actor import Store
@@ -101,7 +101,7 @@ class Session:
         )
         self._listening = False  # until the first prompt, all that it says is replayed history
         self._late: Turn | None = None
-        self._runaway: Letter | None = None  # the reply to a prompt that ignored its cancel
+        self._runaway: Envelope | None = None  # the reply to a prompt that ignored its cancel
         self._goose_run: object = None
 
     def on_update(self, update: Json) -> None:
@@ -292,7 +292,7 @@ class Session:
     def flush_late_text(self) -> None:
         late, self._late = self._late, None
         if late and (text := late.transcript.text):
-            self._around.late_text.nudge(m.LateText(self.key, text))
+            self._around.late_text.notify(m.LateText(self.key, text))
 
     async def _gather_late_text(self, late: Turn) -> None:
         due = -math.inf

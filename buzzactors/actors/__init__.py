@@ -1,16 +1,16 @@
 """Mailboxes, requests and supervision. Knows nothing of chat or ACP."""
 
-from buzzactors.actors.mailbox import ActorDied, Letter, Mailbox, Request
-from buzzactors.actors.supervisor import Node, OverBudget, Setback, Spec, Stop, supervise
+from buzzactors.actors.mailbox import ActorDied, Envelope, Mailbox, Request
+from buzzactors.actors.supervisor import ExternalFailure, Node, OverBudget, Spec, Stop, supervise
 
 __all__ = [
     "ActorDied",
-    "Letter",
+    "Envelope",
+    "ExternalFailure",
     "Mailbox",
     "Node",
     "OverBudget",
     "Request",
-    "Setback",
     "Spec",
     "Stop",
     "supervise",

@@ -21,14 +21,14 @@ class ActorDied(Exception):
     """The actor died with this request in hand, so it may or may not have been carried out."""
 
 
-class Letter:
+class Envelope:
     """A message, with one slot for its reply. The first reply counts, and none ever blocks."""
 
-    __slots__ = ("_replied", "_reply", "message", "nudge")
+    __slots__ = ("_replied", "_reply", "is_notification", "message")
 
-    def __init__(self, message: Any, *, nudge: bool = False) -> None:
+    def __init__(self, message: Any, *, is_notification: bool = False) -> None:
         self.message = message
-        self.nudge = nudge
+        self.is_notification = is_notification
         self._reply: outcome.Outcome[Any] | None = None
         self._replied = trio.Event()
 
@@ -50,17 +50,17 @@ class Letter:
 
 
 class Mailbox:
-    """Three ways in: `ask` waits for a reply, `send` for room, and `nudge` for nothing.
+    """Three ways in: `ask` waits for a reply, `send` for room, and `notify` for nothing.
 
     Asks and sends go only to actors that started earlier, so waiting forms no cycle. The
-    other direction is always a nudge.
+    other direction is always a notification.
     """
 
     def __init__(self, capacity: int = 256) -> None:
-        self._inlet, self._outlet = trio.open_memory_channel[Letter](capacity)
-        self._unanswered: dict[Letter, None] = {}
-        self._nudges: set[Hashable] = set()
-        self._overflow: deque[Letter] = deque()
+        self._inlet, self._outlet = trio.open_memory_channel[Envelope](capacity)
+        self._unanswered: dict[Envelope, None] = {}
+        self._notifications: set[Hashable] = set()
+        self._overflow: deque[Envelope] = deque()
 
     def __len__(self) -> int:
         return self._inlet.statistics().current_buffer_used + len(self._overflow)
@@ -70,50 +70,50 @@ class Mailbox:
         return len(self._unanswered)
 
     async def ask(self, request: Request[T]) -> T:
-        letter = Letter(request)
-        self._unanswered[letter] = None
+        envelope = Envelope(request)
+        self._unanswered[envelope] = None
         try:
-            await self._put(letter)
-            return cast(T, await letter.wait())
+            await self._put(envelope)
+            return cast(T, await envelope.wait())
         finally:
-            self._unanswered.pop(letter, None)
+            self._unanswered.pop(envelope, None)
 
     async def send(self, message: object) -> None:
-        await self._put(Letter(message))
+        await self._put(Envelope(message))
 
-    def nudge(self, message: Hashable) -> None:
-        """Never blocks and is never lost. Equal nudges that wait together count as one."""
-        if message not in self._nudges:
-            self._nudges.add(message)
-            self._overflow.append(Letter(message, nudge=True))
+    def notify(self, message: Hashable) -> None:
+        """Never blocks and is never lost. Equal ones that wait together count as one."""
+        if message not in self._notifications:
+            self._notifications.add(message)
+            self._overflow.append(Envelope(message, is_notification=True))
             self._refill()
 
-    async def receive(self) -> Letter:
-        letter = self._opened(await self._outlet.receive())
+    async def receive(self) -> Envelope:
+        envelope = self._opened(await self._outlet.receive())
         self._refill()
-        return letter
+        return envelope
 
-    async def receive_by(self, deadline: float) -> Letter | None:
+    async def receive_by(self, deadline: float) -> Envelope | None:
         if deadline == math.inf:  # the usual case, and a cancel scope is not free
             return await self.receive()
         with trio.move_on_at(deadline):
             return await self.receive()
         return None
 
-    def drain(self) -> list[Letter]:
+    def drain(self) -> list[Envelope]:
         """Everything that is waiting right now."""
-        letters = [self._outlet.receive_nowait() for _ in range(len(self) - len(self._overflow))]
-        letters += self._overflow
+        envelopes = [self._outlet.receive_nowait() for _ in range(len(self) - len(self._overflow))]
+        envelopes += self._overflow
         self._overflow.clear()
-        return [self._opened(letter) for letter in letters]
+        return [self._opened(envelope) for envelope in envelopes]
 
     def abandon(self) -> None:
         """The actor is gone: fail every request that it took or that waits. Never blocks."""
-        for letter in [*self.drain(), *self._unanswered]:
-            letter.fail(ActorDied())
+        for envelope in [*self.drain(), *self._unanswered]:
+            envelope.fail(ActorDied())
 
     def _refill(self) -> None:
-        """Nudges that found no room take it as it comes free, in their order."""
+        """Notifications that found no room take it as it comes free, in their order."""
         while self._overflow:
             try:
                 self._inlet.send_nowait(self._overflow[0])
@@ -121,13 +121,13 @@ class Mailbox:
                 return
             self._overflow.popleft()
 
-    async def _put(self, letter: Letter) -> None:
+    async def _put(self, envelope: Envelope) -> None:
         try:
-            self._inlet.send_nowait(letter)
+            self._inlet.send_nowait(envelope)
         except trio.WouldBlock:
-            await self._inlet.send(letter)
+            await self._inlet.send(envelope)
 
-    def _opened(self, letter: Letter) -> Letter:
-        if letter.nudge:
-            self._nudges.discard(letter.message)
-        return letter
+    def _opened(self, envelope: Envelope) -> Envelope:
+        if envelope.is_notification:
+            self._notifications.discard(envelope.message)
+        return envelope

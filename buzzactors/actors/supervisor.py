@@ -22,7 +22,7 @@ class OverBudget(Fatal):
     pass
 
 
-class Setback(Exception):
+class ExternalFailure(Exception):
     """Ends an actor for a cause outside it. It spends budget, but it is not a bug."""
 
 
@@ -102,7 +102,7 @@ class Node:
         self._stopping = True
         self._supervision.deadline = deadline = trio.current_time() + grace
         if self.spec.mailbox is not None:
-            self.spec.mailbox.nudge(Stop(deadline))
+            self.spec.mailbox.notify(Stop(deadline))
         await self._ended.wait()
 
     async def _live_once(self) -> str | None:
@@ -115,8 +115,8 @@ class Node:
                 cause = None
         except* Fatal as fatal:
             raise first_cause(fatal) from None
-        except* Setback as setback:
-            cause = describe(setback)
+        except* ExternalFailure as failure:
+            cause = describe(failure)
             log.warning("%s", cause)
         except* Exception as crash:
             cause = describe(crash)

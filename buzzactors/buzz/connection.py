@@ -7,7 +7,7 @@ from itertools import count
 
 import trio
 
-from buzzactors.actors import Letter
+from buzzactors.actors import Envelope
 from buzzactors.base.network import NetworkError, Socket
 from buzzactors.base.text import Json, from_json, one_line, to_json
 from buzzactors.buzz import refusals
@@ -40,8 +40,8 @@ class Connection:
         self._socket = socket
         self._life = trio.CancelScope()
         self._numbers = count()
-        self._awaiting_ok: dict[str, Letter] = {}
-        self._awaiting_end: dict[str, Letter] = {}  # each letter holds the events so far
+        self._awaiting_ok: dict[str, Envelope] = {}
+        self._awaiting_end: dict[str, Envelope] = {}  # each holds the events so far
         self._unread: deque[tuple[str, object]] = deque()
         self._unread_size = 0
         self._arrived = trio.Event()
@@ -83,7 +83,7 @@ class Connection:
             waiter.fail(Unavailable(self.closed))
 
     async def publish(self, event: Event) -> None:
-        self._awaiting_ok[event.id] = waiter = Letter(None)
+        self._awaiting_ok[event.id] = waiter = Envelope(None)
         try:
             await self._exchange(["EVENT", event.to_json()], waiter, ANSWER_TIMEOUT)
         finally:
@@ -130,13 +130,13 @@ class Connection:
     async def _request(
         self, id: str, filters: Sequence[Json], found: list[object] | None, timeout: float
     ) -> None:
-        self._awaiting_end[id] = waiter = Letter(found)
+        self._awaiting_end[id] = waiter = Envelope(found)
         try:
             await self._exchange(["REQ", id, *filters], waiter, timeout)
         finally:
             del self._awaiting_end[id]
 
-    async def _exchange(self, frame: list[object], waiter: Letter, timeout: float) -> None:
+    async def _exchange(self, frame: list[object], waiter: Envelope, timeout: float) -> None:
         await self._send(frame)
         if self.closed:
             raise Unavailable(self.closed)

@@ -73,7 +73,7 @@ class Observer:
             and not self._obeyed.get(event.id)
         ):
             self._obeyed.put(event.id, True, 2 * CONTROL_MAX_AGE)
-            self._mailbox.nudge((event.id, event.content))
+            self._mailbox.notify((event.id, event.content))
 
     async def _run(self, node: Node) -> None:
         node.ready()

@@ -145,7 +145,7 @@ class BuzzOptions:
         10.0, s.interval(5), "Seconds between signs of life to an observer; 0 for none."
     )
     setup_payload: str = setting(
-        "", setup_mode.nudge, "From Buzz Desktop: start no agent, and say what it lacks."
+        "", setup_mode.notify, "From Buzz Desktop: start no agent, and say what it lacks."
     )
     start_nonce: str = setting(
         "", s.text, "From Buzz Desktop: names this start.", env=("BUZZ_MANAGED_AGENT_START_NONCE",)

@@ -5,7 +5,7 @@ import json
 from buzzactors.base.text import Json, fenced, objects, one_line, to_json
 
 
-def nudge(value: object) -> str:
+def notify(value: object) -> str:
     """The reply to every mention. Desktop turns its code block into a set-up card."""
     try:
         payload = json.loads(str(value))

@@ -36,7 +36,7 @@ class _Actor:
         self._changed: dict[str, None] = {}  # keys to look at, oldest first
 
     async def run(self, node: Node) -> None:
-        self._mailbox.nudge(Rescan())
+        self._mailbox.notify(Rescan())
         node.ready()
         # On Stop the nursery lets the lanes finish, until the supervisor's deadline.
         async with trio.open_nursery() as self._tasks:

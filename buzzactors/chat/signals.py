@@ -114,6 +114,6 @@ async def _keep_in_step(chat: Chat, store: Store, signals: Signals, mailbox: Mai
             return
         # News matters only to end the wait above; a look that finds work comes back by itself.
         deadline = trio.current_time() + pause
-        while letter := await mailbox.receive_by(deadline):
-            if isinstance(letter.message, Stop):
+        while envelope := await mailbox.receive_by(deadline):
+            if isinstance(envelope.message, Stop):
                 return

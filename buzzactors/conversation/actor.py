@@ -66,17 +66,17 @@ class Conversation:
                 self._jobs.cancel_scope.cancel()
         finally:
             self._chat.progress.pop(self._key, None)
-            self._around.directory.nudge(Needs(self._key))
+            self._around.directory.notify(Needs(self._key))
             if self._state is not State.ENDED:
-                self._agent.nudge(acp.Close(self._key))
+                self._agent.notify(acp.Close(self._key))
 
     # What comes in
 
     async def _receive(self) -> None:
         approvals = self._approvals
         timers = (self._idle_at, self._retry_at, self._interrupt_at)
-        letter = await self._mailbox.receive_by(min(*timers, approvals.deadline))
-        match message := letter.message if letter else None:
+        envelope = await self._mailbox.receive_by(min(*timers, approvals.deadline))
+        match message := envelope.message if envelope else None:
             case None:
                 await self._on_timer(trio.current_time())
             case InboxChanged():
@@ -314,7 +314,7 @@ class Conversation:
                 self._around, self._ledger.session, work, child, self._mailbox
             )
             if not scope.cancel_called:
-                self._mailbox.nudge(
+                self._mailbox.notify(
                     result if isinstance(result, Opened) else life.OpenFailed(result)
                 )
 
@@ -353,7 +353,7 @@ class Conversation:
 
         async def run(session: Session) -> None:
             ended = await turn.run(session, superseded=superseded)
-            self._mailbox.nudge(life.TurnEnded(ended))
+            self._mailbox.notify(life.TurnEnded(ended))
 
         self._jobs.start_soon(run, ledger.session)
 

@@ -98,7 +98,7 @@ def tell_what_was_metered(around: Surroundings, ended: Ended) -> None:
     options, usage = around.options, ended.usage or Usage()
     if ended.ending is Ending.FINISHED and (options.daily_budget or options.daily_token_budget):
         tokens = bool(usage.input_tokens or usage.output_tokens)
-        around.directory.nudge(Metered(cost=usage.cost is not None, tokens=tokens))
+        around.directory.notify(Metered(cost=usage.cost is not None, tokens=tokens))
 
 
 async def summary(around: Surroundings) -> str:

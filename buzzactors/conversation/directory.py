@@ -49,15 +49,15 @@ class _Actor:
 
     async def run(self) -> None:
         self._node.children.clear()
-        self._around.directory.nudge(Rescan())
+        self._around.directory.notify(Rescan())
         self._node.ready()
         async with trio.open_nursery() as self._actors:
             while self._mailboxes or not self._stopping:
                 wake_at = min(self._seats.next_change(trio.current_time()), self._exit_at())
                 first = await self._around.directory.receive_by(wake_at)
-                for letter in [first, *self._around.directory.drain()] if first else []:
-                    await self._handle(letter.message)
-                    letter.reply()  # any request is a health check
+                for envelope in [first, *self._around.directory.drain()] if first else []:
+                    await self._handle(envelope.message)
+                    envelope.reply()  # any request is a health check
                 self._assign()
                 if trio.current_time() >= self._exit_at():
                     log.info("no work for --exit-after-inactivity seconds")
@@ -108,7 +108,7 @@ class _Actor:
 
     def _tell(self, key: str, message: object) -> None:
         if key in self._mailboxes:
-            self._mailboxes[key].nudge(message)
+            self._mailboxes[key].notify(message)
 
     def _wake(self, key: str) -> None:
         if key in self._mailboxes:
@@ -136,7 +136,7 @@ class _Actor:
         self._node.figures["child_restarts"] = (
             self._node.figures.get("child_restarts", 0) + node.restarts
         )
-        self._around.directory.nudge(Needs(key))
+        self._around.directory.notify(Needs(key))
         if self._outside:
             self._wake(next(iter(self._outside)))
         # A message that came just as the actor ended was told to a mailbox that nobody reads.

@@ -9,7 +9,7 @@ from operator import itemgetter
 import attrs
 import trio
 
-from buzzactors.actors import Node, Setback, Spec
+from buzzactors.actors import ExternalFailure, Node, Spec
 from buzzactors.base.cache import Cache
 from buzzactors.base.clock import DAY, now
 from buzzactors.base.errors import Fatal
@@ -112,7 +112,7 @@ class _Actor:
                 await self._rest.patiently("GET", "/users/@me")
             me = await self._rest.me()
         except (Unavailable, Rejected) as error:
-            kind = Fatal if first_time else Setback
+            kind = Fatal if first_time else ExternalFailure
             raise kind(
                 f"cannot reach Discord at {self._rest.url} ({error}); check discord.api_url"
             ) from None

@@ -25,7 +25,7 @@ MAX_UPLOAD = 10 * 2**20
 
 
 @attrs.frozen
-class Letter:
+class Outgoing:
     """One post in the outbox."""
 
     origin: Origin
@@ -55,10 +55,10 @@ class Poster:
     def compose(self, reply: Reply) -> list[Json]:
         options, origin = self.options, attrs.evolve(Origin.of(reply.to), sender={})
         if reply.reaction:
-            return [Letter(origin, {}, reaction=reply.reaction).to_json()]
+            return [Outgoing(origin, {}, reaction=reply.reaction).to_json()]
         if reply.replaces:
             body = {"content": reply.text, "components": [], **mentions_allowed()}
-            return [Letter(origin, body, replaces=reply.replaces).to_json()]
+            return [Outgoing(origin, body, replaces=reply.replaces).to_json()]
         text = reply.text
         files = [file for file in reply.files if len(file.base64) * 3 // 4 <= MAX_UPLOAD]
         text += "".join(
@@ -74,18 +74,18 @@ class Poster:
         if origin.interaction:
             what = reply.to.command.name if reply.to.command else ""
             menu = interactions.menu(what, reply.choices, origin.page) if reply.choices else []
-            letters = [Letter(origin, {"content": parts[0], "components": menu, **allowed})]
+            posts = [Outgoing(origin, {"content": parts[0], "components": menu, **allowed})]
             if reply.public:  # Only its sender sees the response to a command.
                 body = {
                     "content": f"<@{reply.to.author}>: {parts[0]}",
                     **nonce(reply.id),
                     **allowed,
                 }
-                letters.append(Letter(attrs.evolve(origin, interaction=""), body))
-            return [letter.to_json() for letter in letters]
+                posts.append(Outgoing(attrs.evolve(origin, interaction=""), body))
+            return [outgoing.to_json() for outgoing in posts]
         contents = [*((part, None) for part in parts), *(("", file) for file in files)]
-        letters = [
-            Letter(
+        posts = [
+            Outgoing(
                 origin,
                 {"content": part, **nonce(f"{reply.id}/{number}"), **allowed},
                 file,
@@ -94,97 +94,101 @@ class Poster:
             for number, (part, file) in enumerate(contents)
         ]
         if reply.asks_approval:
-            letters[-1].body["components"] = interactions.approval_buttons(
+            posts[-1].body["components"] = interactions.approval_buttons(
                 reply.asks_approval, origin.thread
             )
-        letters[0] = attrs.evolve(letters[0], covers=reply.covers)
+        posts[0] = attrs.evolve(posts[0], covers=reply.covers)
         if reply.ended:
-            letters[-1] = attrs.evolve(letters[-1], mood="done" if reply.from_agent else "error")
-        return [letter.to_json() for letter in letters]
+            posts[-1] = attrs.evolve(posts[-1], mood="done" if reply.from_agent else "error")
+        return [outgoing.to_json() for outgoing in posts]
 
     async def deliver(self, post: Post) -> Delivery:
-        letter, rest = converter.structure(post.payload, Letter), self.writer.rest
-        origin = letter.origin
+        outgoing, rest = converter.structure(post.payload, Outgoing), self.writer.rest
+        origin = outgoing.origin
         if origin.interaction:
             await rest.call(
-                "PATCH", "/webhooks/{}/messages/@original", origin.interaction, body=letter.body
+                "PATCH", "/webhooks/{}/messages/@original", origin.interaction, body=outgoing.body
             )
             return Delivered("")
-        if letter.reaction:
-            await self.writer.react("PUT", origin.channel, origin.message, letter.reaction)
+        if outgoing.reaction:
+            await self.writer.react("PUT", origin.channel, origin.message, outgoing.reaction)
             return Delivered("")
-        if letter.replaces:
-            return await self._edit(letter)
-        if letter.covers and (drafts := await self.drafts.take_over(letter.covers, origin.thread)):
+        if outgoing.replaces:
+            return await self._edit(outgoing)
+        if outgoing.covers and (
+            drafts := await self.drafts.take_over(outgoing.covers, origin.thread)
+        ):
             return Rewritten(
-                attrs.evolve(letter, covers=(), drafts=drafts).to_json(),
+                attrs.evolve(outgoing, covers=(), drafts=drafts).to_json(),
                 "it takes the place of a draft",
             )
-        if not (receipt := await self._replace_drafts(letter)):
+        if not (receipt := await self._replace_drafts(outgoing)):
             try:
                 await self.writer.open_thread(origin)
             except Rejected as refusal:
                 if not await self.writer.exists(origin.thread):
                     beside = attrs.evolve(origin, thread=origin.channel, thread_name="")
                     reference = {"message_id": origin.message, "fail_if_not_exists": False}
-                    body = letter.body | {"message_reference": reference}
+                    body = outgoing.body | {"message_reference": reference}
                     return Rewritten(
-                        attrs.evolve(letter, origin=beside, body=body).to_json(),
+                        attrs.evolve(outgoing, origin=beside, body=body).to_json(),
                         f"no thread: {refusal}",
                     )
-            receipt = await self._already_there(post, letter) or await self._post(letter)
-        if letter.mood:
-            self.finished(origin, letter.mood)
+            receipt = await self._already_there(post, outgoing) or await self._post(outgoing)
+        if outgoing.mood:
+            self.finished(origin, outgoing.mood)
         return Delivered(receipt)
 
-    async def _edit(self, letter: Letter) -> Delivery:
-        if target := await self.store.read(outbox.receipt, letter.replaces):
-            origin = letter.origin
+    async def _edit(self, outgoing: Outgoing) -> Delivery:
+        if target := await self.store.read(outbox.receipt, outgoing.replaces):
+            origin = outgoing.origin
             try:
                 await self.writer.change(
-                    "PATCH", origin.thread, "/messages/{}", target, body=letter.body
+                    "PATCH", origin.thread, "/messages/{}", target, body=outgoing.body
                 )
             except Rejected:
                 if origin.channel == origin.thread:
                     raise
                 # No thread could be opened, so the post is beside the question.
                 await self.writer.change(
-                    "PATCH", origin.channel, "/messages/{}", target, body=letter.body
+                    "PATCH", origin.channel, "/messages/{}", target, body=outgoing.body
                 )
         return Delivered("")
 
-    async def _replace_drafts(self, letter: Letter) -> str | None:
+    async def _replace_drafts(self, outgoing: Outgoing) -> str | None:
         """An edit is safe to repeat. It pings nobody, so an answer that mentions is posted anew."""
-        thread, receipt = letter.origin.thread, None
-        for id, draft in letter.drafts.items():
+        thread, receipt = outgoing.origin.thread, None
+        for id, draft in outgoing.drafts.items():
             with suppress(Rejected):
-                if receipt or letter.file or "<@" in letter.body["content"]:
+                if receipt or outgoing.file or "<@" in outgoing.body["content"]:
                     await self.writer.change("DELETE", thread, "/messages/{}", draft)
                 else:
-                    body = {name: letter.body[name] for name in ("content", "allowed_mentions")}
+                    body = {name: outgoing.body[name] for name in ("content", "allowed_mentions")}
                     await self.writer.change("PATCH", thread, "/messages/{}", draft, body=body)
                     receipt = draft
             await self.drafts.forget(id)
         return receipt
 
-    async def _already_there(self, post: Post, letter: Letter) -> str | None:
+    async def _already_there(self, post: Post, outgoing: Outgoing) -> str | None:
         """Posts go in order, so a copy can only be after the last one that was delivered."""
         if now() - post.created_at < NONCE_TRUSTED_FOR:
             return None
         previous = await self.store.read(outbox.receipt_before, post)
         after = max(
-            int(previous or 0), int(letter.origin.message or 0), model.id_at(post.created_at - 300)
+            int(previous or 0),
+            int(outgoing.origin.message or 0),
+            model.id_at(post.created_at - 300),
         )
         with suppress(Rejected):
-            name = letter.file.name if letter.file else ""
+            name = outgoing.file.name if outgoing.file else ""
             return await self.writer.find_own(
-                letter.origin.thread, after, letter.body["content"], name
+                outgoing.origin.thread, after, outgoing.body["content"], name
             )
         return None
 
-    async def _post(self, letter: Letter) -> str:
-        body, upload = letter.body, None
-        if file := letter.file:
+    async def _post(self, outgoing: Outgoing) -> str:
+        body, upload = outgoing.body, None
+        if file := outgoing.file:
             try:
                 upload = (file.name, file.mime, base64.b64decode(file.base64))
                 body = body | {"attachments": [{"id": "0", "filename": file.name}]}
@@ -194,16 +198,16 @@ class Poster:
             return str(
                 (
                     await self.writer.change(
-                        "POST", letter.origin.thread, "/messages", body=body, file=upload
+                        "POST", outgoing.origin.thread, "/messages", body=body, file=upload
                     )
                 )["id"]
             )
         except Rejected as refusal:
             if refusal.code == UNKNOWN_MESSAGE:  # it was posted, and someone has deleted it
                 return ""
-            if letter.exact or not (file and upload):
+            if outgoing.exact or not (file and upload):
                 raise
             words = f"⚠️ Discord would not take `{file.name}`: {refusal}"
             return await self._post(
-                attrs.evolve(letter, file=None, body=letter.body | {"content": words})
+                attrs.evolve(outgoing, file=None, body=outgoing.body | {"content": words})
             )

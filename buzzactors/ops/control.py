@@ -58,7 +58,7 @@ async def _evict(health: Health, key: str) -> str:
     node = health.root.children["conversations"].children.get(key)
     if not node or node.spec.mailbox is None or node.state not in ("opening", "ready", "busy"):
         return "Its session is not open."
-    node.spec.mailbox.nudge(Evict())
+    node.spec.mailbox.notify(Evict())
     if node.state != "ready":
         return "Its session will be closed when its turn ends, and is not forgotten."
     while node.state == "ready":

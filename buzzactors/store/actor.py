@@ -13,7 +13,7 @@ import attrs
 import trio
 
 from buzzactors import __version__
-from buzzactors.actors import ActorDied, Letter, Mailbox, Node, Request, Spec, Stop
+from buzzactors.actors import ActorDied, Envelope, Mailbox, Node, Request, Spec, Stop
 from buzzactors.base.clock import backoff, now
 from buzzactors.base.errors import Fatal
 from buzzactors.store import chats, database, pruning, reports, sessions, thread_map
@@ -57,13 +57,13 @@ class Store:
         self._subscribers: list[tuple[Any, Mailbox]] = []
 
     def subscribe(self, kinds: Any, mailbox: Mailbox) -> None:
-        """Have these kinds of news, and Rescan, nudged into a mailbox. Part of wiring the tree."""
+        """Has a mailbox notified of these kinds of news, and of Rescan."""
         self._subscribers.append((kinds | Rescan, mailbox))
 
     def publish(self, news: News) -> None:
         for kinds, mailbox in self._subscribers:
             if isinstance(news, kinds):
-                mailbox.nudge(news)
+                mailbox.notify(news)
 
     async def read(
         self, query: Callable[Concatenate[Database, P], T], *args: P.args, **kwargs: P.kwargs
@@ -105,8 +105,8 @@ class _Actor:
     def __init__(self, store: Store, node: Node) -> None:
         self._store = store
         self._node = node
-        self._uncommitted: list[tuple[Letter, Any]] = []  # writes that ran, with their results
-        self._blocked: list[Letter] = []  # writes that wait for the disk to recover
+        self._uncommitted: list[tuple[Envelope, Any]] = []  # writes that ran, with their results
+        self._blocked: list[Envelope] = []  # writes that wait for the disk to recover
         self._failures = 0
         self._commit_at = math.inf
 
@@ -156,34 +156,34 @@ class _Actor:
             finally:
                 self._store.at_rest = None
             writes = []
-            for letter in [first, *mailbox.drain()] if first else []:
-                match letter.message:
+            for envelope in [first, *mailbox.drain()] if first else []:
+                match envelope.message:
                     # Reads go first, so that none sees a durable write before it is one.
                     case Read(query):
-                        self._read(letter, query)
+                        self._read(envelope, query)
                     case Write():
-                        writes.append(letter)
+                        writes.append(envelope)
                     case Stop():
                         stopping, self._commit_at = True, -math.inf
             self._blocked += writes
             if not self._failures or trio.current_time() >= self._commit_at:
                 await self._write_group()
 
-    def _read(self, letter: Letter, query: Callable[[Database], Any]) -> None:
+    def _read(self, envelope: Envelope, query: Callable[[Database], Any]) -> None:
         try:
-            letter.reply(query(self._db))
+            envelope.reply(query(self._db))
         except Exception as error:
-            letter.fail(error)
+            envelope.fail(error)
 
     async def _write_group(self) -> None:
         """Statements run here, where they are cheap; only the wait for the disk leaves the loop."""
         # Lazy writes are answered at once, so they too must not see an uncommitted durable one.
-        group = sorted(self._blocked, key=lambda letter: not letter.message.lazy)
+        group = sorted(self._blocked, key=lambda envelope: not envelope.message.lazy)
         self._blocked = []
-        earlier = [letter for letter, _ in self._uncommitted]
+        earlier = [envelope for envelope, _ in self._uncommitted]
         try:
-            for letter in group:
-                self._run_write(letter)
+            for envelope in group:
+                self._run_write(envelope)
             if trio.current_time() < self._commit_at:
                 return
             if self._db.in_transaction:
@@ -195,16 +195,16 @@ class _Actor:
             return
         for news in self._db.news:
             self._store.publish(news)
-        for letter, result in self._uncommitted:
-            letter.reply(result)
+        for envelope, result in self._uncommitted:
+            envelope.reply(result)
         if self._failures:
             log.info("the disk takes writes again")
         self._db.news.clear()
         self._uncommitted.clear()
         self._failures, self._commit_at, self._node.trouble = 0, math.inf, ""
 
-    def _run_write(self, letter: Letter) -> None:
-        db, write = self._db, letter.message
+    def _run_write(self, envelope: Envelope) -> None:
+        db, write = self._db, envelope.message
         if not db.in_transaction:
             db.execute("BEGIN IMMEDIATE")
         db.execute("SAVEPOINT one")
@@ -214,17 +214,17 @@ class _Actor:
             if _is_disk_trouble(error):
                 raise
             db.execute("ROLLBACK TO one")
-            letter.fail(error)
+            envelope.fail(error)
             result = None
         db.execute("RELEASE one")
-        self._uncommitted.append((letter, result))
+        self._uncommitted.append((envelope, result))
         if write.lazy and not self._failures:
-            letter.reply(result)
+            envelope.reply(result)
             self._commit_at = min(self._commit_at, trio.current_time() + LAZY_COMMIT_AFTER)
         else:
             self._commit_at = -math.inf
 
-    def _wait_for_disk(self, writes: list[Letter], error: sqlite3.Error) -> None:
+    def _wait_for_disk(self, writes: list[Envelope], error: sqlite3.Error) -> None:
         self._node.trouble = f"cannot write to the disk: {error}"
         if not self._failures:
             log.error("%s; holding all work until it can", self._node.trouble)

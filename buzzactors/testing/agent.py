@@ -10,7 +10,7 @@ import attrs
 import trio
 
 from buzzactors.acp import jsonrpc
-from buzzactors.actors import Letter
+from buzzactors.actors import Envelope
 from buzzactors.base.text import Json
 
 _CONTENT = re.compile(r"^Content: (.*?)\nTags: ", re.DOTALL | re.MULTILINE)
@@ -143,7 +143,7 @@ class AgentRun:
         self.busy: dict[str, AgentTurn] = {}
         self._agent = agent
         self._ids = count()
-        self._pending: dict[int, Letter] = {}
+        self._pending: dict[int, Envelope] = {}
 
     async def serve(self, stdin: trio.abc.ReceiveStream) -> int:
         """Returns the exit status."""
@@ -163,7 +163,7 @@ class AgentRun:
         self.write(jsonrpc.encode(message))
 
     async def request(self, method: str, params: Json) -> Any:
-        self._pending[number := next(self._ids)] = reply = Letter(None)
+        self._pending[number := next(self._ids)] = reply = Envelope(None)
         self.send({"id": number, "method": method, "params": params})
         return await reply.wait()
 
