@@ -45,7 +45,7 @@ def test_imports_point_only_to_earlier_layers():
     [
         "conversation/lifecycle",
         "conversation/roles",
-        "conversation/seats",
+        "conversation/scheduler",
         "conversation/verdicts",
         "acp/jsonrpc",
         "acp/meter",

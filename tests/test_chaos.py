@@ -3,7 +3,7 @@ import pytest
 from buzzactors.acp.child import Child
 from buzzactors.buzz import events
 from buzzactors.buzz.posting import Poster
-from buzzactors.conversation import seats
+from buzzactors.conversation import scheduler
 from buzzactors.conversation.ledger import Ledger
 from buzzactors.store import inbox
 from buzzactors.testing.chaos import Violation, run_seed
@@ -59,7 +59,7 @@ def route_chunks_to_the_wrong_key(patch):
 
 
 def blame_everyone_for_a_crash(patch):
-    patch.setattr(seats, "SUSPECT_AT", 99)
+    patch.setattr(scheduler, "SUSPECT_AT", 99)
 
 
 @pytest.mark.parametrize(

@@ -117,14 +117,14 @@ async def test_evict_takes_the_least_recently_used_that_is_not_in_a_turn(harness
     await started(harness)
     for channel in (b, c, b):
         await harness.ask(channel, f"in {channel}")
-    await harness.ask(d, "needs a seat")
+    await harness.ask(d, "needs a slot")
     assert harness.agent.calls("session/close") == [{"sessionId": "session-3"}]
     assert audit(harness, key_of(c)) == ["create", "turn", "answered", "evict"]
     assert f"Earlier in this session: in {c}" in await harness.ask(c, "back")
     assert (await harness.answer(busy)).content == "You said: sleep:30"
 
 
-async def test_when_every_seat_is_in_a_turn_work_waits_in_order(harness):
+async def test_when_every_slot_is_in_a_turn_work_waits_in_order(harness):
     channels = [await harness.channel(str(n)) for n in range(6)]
     await harness.start(max_sessions=2)
     most = 0

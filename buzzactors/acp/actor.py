@@ -13,10 +13,10 @@ import trio
 from buzzactors.acp import messages as m
 from buzzactors.acp import modes, quirks
 from buzzactors.acp.child import Child, ChildGone
+from buzzactors.acp.child_supervisor import CannotStart, ChildSupervisor, Demands, start_child
 from buzzactors.acp.guests import Guests
 from buzzactors.acp.hiding import Hiding
 from buzzactors.acp.jsonrpc import RpcError
-from buzzactors.acp.keeper import CannotStart, Demands, Keeper, start_child
 from buzzactors.acp.messages import Ended, Ending
 from buzzactors.acp.opening import Opening, RestoreFailed
 from buzzactors.acp.options import AgentOptions
@@ -73,8 +73,8 @@ class _Actor:
     def __init__(self, agent: Agent, node: Node) -> None:
         self._agent = agent
         self._node = node
-        self._keepers = [
-            Keeper(number, agent.options, partial(self._start_child, number), agent.trace)
+        self._supervisors = [
+            ChildSupervisor(number, agent.options, partial(self._start_child, number), agent.trace)
             for number in range(agent.options.agents)
         ]
         self._guests = Guests(agent.options, agent.launcher, cwd=agent.cwd, tell=self._warn_of)
@@ -98,12 +98,12 @@ class _Actor:
                     admits_guests=agent.admits_guests,
                 )
                 self._report(None)
-                async with trio.open_nursery() as keeping:
-                    for keeper in self._keepers:
-                        keeping.start_soon(keeper.run, self._report)
+                async with trio.open_nursery() as supervising:
+                    for supervisor in self._supervisors:
+                        supervising.start_soon(supervisor.run, self._report)
                     while not isinstance((envelope := await agent.mailbox.receive()).message, Stop):
                         self._dispatch(envelope)
-                    keeping.cancel_scope.cancel()
+                    supervising.cancel_scope.cancel()
                 await self._stop_children(envelope.message.deadline)
                 self._tasks.cancel_scope.cancel()
         except* CannotStart as errors:
@@ -202,12 +202,15 @@ class _Actor:
         self._answer(envelope, in_turn)
 
     def _prompt(self, envelope: Envelope, session: Session) -> None:
-        keeper, turn = self._keepers[session.child.number], session.begin_turn(envelope.message)
-        keeper.turn_began()
+        supervisor, turn = (
+            self._supervisors[session.child.number],
+            session.begin_turn(envelope.message),
+        )
+        supervisor.turn_began()
 
         async def run_turn() -> Ended:
             ended = await session.run_turn(turn, envelope.message)
-            keeper.turn_ended(ended.ending)
+            supervisor.turn_ended(ended.ending)
             if ended.ending is Ending.FINISHED:
                 self._node.made_progress()
             return ended
@@ -217,7 +220,7 @@ class _Actor:
     async def _open(self, request: m.Open) -> m.Opened | Ended:
         await self._close(m.Close(request.key))
         try:
-            child = await self._keepers[request.child].running_child()
+            child = await self._supervisors[request.child].running_child()
             session, opened = await Opening(child, request, self._around, self._agent.cwd).run()
         except CannotStart as error:
             return Ended(Ending.UNAVAILABLE, f"it cannot start: {error}")
@@ -252,22 +255,26 @@ class _Actor:
                 session.caller.notify(m.SessionLost())
         if ended:
             self._closed = deque(s for s in self._closed if s.child is not ended)
-        first = self._keepers[0].state
+        first = self._supervisors[0].state
         if first == "running" or (self._agent.options.lazy_pool and "cannot" not in first):
             self._node.ready()
         else:
             self._node.trouble = f"the child: {first}"
-        awake = [keeper for keeper in self._keepers if keeper.state != "asleep"]
+        awake = [supervisor for supervisor in self._supervisors if supervisor.state != "asleep"]
         self._node.state = (
             ", ".join(k.child.name if k.child else k.state for k in awake) or "asleep"
         )
-        self._node.figures["child_restarts"] = sum(keeper.restarts for keeper in self._keepers)
+        self._node.figures["child_restarts"] = sum(
+            supervisor.restarts for supervisor in self._supervisors
+        )
 
     async def _stop_children(self, deadline: float) -> None:
         async with trio.open_nursery() as stopping:
-            for keeper in self._keepers:
-                if keeper.child:
-                    stopping.start_soon(keeper.child.stop, 0.8 * (deadline - trio.current_time()))
+            for supervisor in self._supervisors:
+                if supervisor.child:
+                    stopping.start_soon(
+                        supervisor.child.stop, 0.8 * (deadline - trio.current_time())
+                    )
 
 
 def _stop_listening(session: Session) -> None:

@@ -7,9 +7,9 @@ import attrs
 
 from buzzactors.acp import config, modes, openclaw, probe
 from buzzactors.acp.child import Child
+from buzzactors.acp.child_supervisor import Demands
 from buzzactors.acp.guests import Guests
 from buzzactors.acp.jsonrpc import RpcError
-from buzzactors.acp.keeper import Demands
 from buzzactors.acp.options import AgentOptions
 from buzzactors.acp.process import SystemLauncher
 from buzzactors.acp.quirks import Quirks

@@ -242,7 +242,7 @@ class Progress:
     tools: tuple[Tool, ...] = ()
     plan: tuple[Tool, ...] = ()
     quiet_for: float = 0
-    seatless: bool = False  # it has not begun, for want of a seat
+    waiting_for_slot: bool = False
 
 
 def text_block(text: str) -> Json:

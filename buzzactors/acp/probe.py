@@ -9,9 +9,9 @@ import trio
 
 from buzzactors.acp.actor import start_failure
 from buzzactors.acp.child import Child, ChildGone
+from buzzactors.acp.child_supervisor import CannotStart, Demands, start_child
 from buzzactors.acp.hiding import Hiding
 from buzzactors.acp.jsonrpc import RpcError
-from buzzactors.acp.keeper import CannotStart, Demands, start_child
 from buzzactors.acp.process import SystemLauncher
 from buzzactors.base.errors import Fatal, first_cause
 from buzzactors.base.text import Json

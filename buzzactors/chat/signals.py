@@ -39,10 +39,10 @@ class Activity:
 
     @property
     def outline(self) -> list[str]:
-        """That it waits for a seat, or the agent's plan; nothing until it has taken a while."""
+        """That it waits for a slot, or the agent's plan; nothing until it has taken a while."""
         if now() - self.entries[0].received_at < STATUS_AFTER:
             return []
-        if self.progress.seatless:
+        if self.progress.waiting_for_slot:
             return ["⏳ Waiting for a free slot."]
         marks = {"completed": "✅", "in_progress": "▶️"}
         return [

@@ -14,7 +14,7 @@ from buzzactors.conversation import lifecycle as life
 from buzzactors.conversation.approvals import Approvals
 from buzzactors.conversation.ledger import Ledger, is_stale
 from buzzactors.conversation.lifecycle import Effect, Event, State
-from buzzactors.conversation.seats import Convicted, Excused, Granted, Needs
+from buzzactors.conversation.scheduler import Convicted, Excused, SlotGranted, SlotRequest
 from buzzactors.conversation.surroundings import Surroundings
 from buzzactors.conversation.turn import Turn, next_batch
 from buzzactors.conversation.verdicts import Retry, Settle
@@ -42,9 +42,11 @@ class Conversation:
         self._agent = around.agent.mailbox
         self._state = State.CLOSED
         self._postponed: list[Event] = []
-        self._needs: Needs | None = None  # what the directory last heard, while it still holds
+        self._slot_request: SlotRequest | None = (
+            None  # what the directory last heard, while it still holds
+        )
         self._child: int | None = None  # where we may run, once it has said so
-        self._excused: Needs | None = None
+        self._excused: SlotRequest | None = None
         self._work: list[Entry] = []
         self._opening = trio.CancelScope()
         self._turn: Turn | None = None
@@ -66,7 +68,7 @@ class Conversation:
                 self._jobs.cancel_scope.cancel()
         finally:
             self._chat.progress.pop(self._key, None)
-            self._around.directory.notify(Needs(self._key))
+            self._around.directory.notify(SlotRequest(self._key))
             if self._state is not State.ENDED:
                 self._agent.notify(acp.Close(self._key))
 
@@ -81,12 +83,12 @@ class Conversation:
                 await self._on_timer(trio.current_time())
             case InboxChanged():
                 self._ledger.inbox_changed()
-            case Granted():
-                if message.needs is self._needs:
+            case SlotGranted():
+                if message.request is self._slot_request:
                     self._child = message.child
                     self._chat.progress.pop(self._key, None)
             case Excused():
-                self._excused = message.needs
+                self._excused = message.request
                 self._trials_outlasted += message.outlasted_trial
             case acp.PermissionAsked():
                 await approvals.consider(message)
@@ -214,9 +216,12 @@ class Conversation:
 
     async def _declare(self, *, turn: bool) -> None:
         has_session = self._state is State.READY
-        if not self._needs or (self._needs.session, self._needs.turn) != (has_session, turn):
+        if not self._slot_request or (self._slot_request.session, self._slot_request.turn) != (
+            has_session,
+            turn,
+        ):
             crashes, seq = (self._work[0].crashes, self._work[-1].seq) if turn else (0, 0)
-            self._needs = Needs(
+            self._slot_request = SlotRequest(
                 self._key,
                 has_session,
                 turn,
@@ -228,8 +233,8 @@ class Conversation:
             self._child = None
             self._chat.progress.pop(self._key, None)
             if turn:
-                self._chat.progress[self._key] = acp.Progress(self._key, seatless=True)
-            await self._around.directory.send(self._needs)
+                self._chat.progress[self._key] = acp.Progress(self._key, waiting_for_slot=True)
+            await self._around.directory.send(self._slot_request)
 
     async def _meet_latecomers(self, turn: Turn, queue: Queue) -> None:
         if self._postponed or not (new := turn.could_take(queue)):
@@ -258,7 +263,7 @@ class Conversation:
         if self._state is not before:
             self._idle_at = math.inf
             if self._state is State.CLOSED or before is State.BUSY:
-                self._needs = self._child = None
+                self._slot_request = self._child = None
             postponed, self._postponed = self._postponed, []
             for waiting in postponed:
                 if self._state is not State.ENDED:
@@ -403,7 +408,7 @@ class Conversation:
         self, ended: Ended, entries: list[Entry], remarks: Sequence[str] = ()
     ) -> str:
         """Returns the outcome, or how the attempt ended if there will be another."""
-        if ended.ending is Ending.CRASHED and self._excused is self._needs:
+        if ended.ending is Ending.CRASHED and self._excused is self._slot_request:
             ended = attrs.evolve(ended, ending=Ending.INTERRUPTED)
         if ended.ending is Ending.CRASHED:
             entries = [attrs.evolve(entry, crashes=entry.crashes + 1) for entry in entries]

@@ -16,7 +16,7 @@ from buzzactors.base.text import fenced
 from buzzactors.base.visible import inline_code, visible
 from buzzactors.chat.interface import Chat, Reply
 from buzzactors.conversation.ledger import Ledger
-from buzzactors.conversation.seats import Paused
+from buzzactors.conversation.scheduler import Paused
 from buzzactors.conversation.surroundings import Surroundings
 from buzzactors.conversation.turn import Turn
 from buzzactors.conversation.verdicts import Settle

@@ -1,4 +1,4 @@
-"""The `conversations` actor: starts an actor for each key that has work, and hands out seats."""
+"""The `conversations` actor: starts an actor for each key that has work, and hands out slots."""
 
 import logging
 import math
@@ -12,7 +12,7 @@ from buzzactors.base.clock import now
 from buzzactors.conversation import budget
 from buzzactors.conversation.actor import Conversation
 from buzzactors.conversation.ledger import Ledger
-from buzzactors.conversation.seats import Convicted, Needs, Paused, Seats
+from buzzactors.conversation.scheduler import Convicted, Paused, Scheduler, SlotRequest
 from buzzactors.conversation.surroundings import Surroundings
 from buzzactors.conversation.verdicts import Settle
 from buzzactors.store import admission, inbox
@@ -39,7 +39,7 @@ class _Actor:
         options, children = around.options, around.agent.options.agents
         self._around = around
         self._node = node
-        self._seats = Seats(children, options.max_sessions, options.max_concurrent_turns)
+        self._scheduler = Scheduler(children, options.max_sessions, options.max_concurrent_turns)
         self._capacity = children * options.max_sessions + WAITING_ROOM
         self._mailboxes: dict[str, Mailbox] = {}
         self._outside: dict[str, None] = {}  # keys with work and no actor yet, oldest first
@@ -53,7 +53,7 @@ class _Actor:
         self._node.ready()
         async with trio.open_nursery() as self._actors:
             while self._mailboxes or not self._stopping:
-                wake_at = min(self._seats.next_change(trio.current_time()), self._exit_at())
+                wake_at = min(self._scheduler.next_change(trio.current_time()), self._exit_at())
                 first = await self._around.directory.receive_by(wake_at)
                 for envelope in [first, *self._around.directory.drain()] if first else []:
                     await self._handle(envelope.message)
@@ -71,13 +71,13 @@ class _Actor:
             case Rescan():
                 for key in await self._around.store.read(inbox.waiting_keys):
                     self._wake(key)
-            case Needs() | Paused() | Convicted():
-                if isinstance(message, Needs):
+            case SlotRequest() | Paused() | Convicted():
+                if isinstance(message, SlotRequest):
                     if self._around.chats[chat_of(message.key)].policy.attended and message.turn:
                         self._last_work = trio.current_time()
                     if message.key not in self._mailboxes:
-                        message = Needs(message.key)
-                self._seats.update(message)
+                        message = SlotRequest(message.key)
+                self._scheduler.update(message)
             case budget.Metered(cost, tokens):
                 self._note_metering(cost=cost, tokens=tokens)
             case LateText():
@@ -96,14 +96,14 @@ class _Actor:
 
     def _assign(self) -> None:
         if not self._stopping:
-            for key, order in self._seats.assign(trio.current_time()):
+            for key, order in self._scheduler.assign(trio.current_time()):
                 self._tell(key, order)
-        self._node.figures["turns_running"] = len(self._seats.running)
-        self._node.figures["turns_waiting"] = len(self._seats.waiting) + len(self._outside)
+        self._node.figures["turns_running"] = len(self._scheduler.running)
+        self._node.figures["turns_waiting"] = len(self._scheduler.waiting) + len(self._outside)
 
     def _exit_at(self) -> float:
         patience = self._around.options.exit_after_inactivity
-        busy = self._seats.running or self._seats.waiting
+        busy = self._scheduler.running or self._scheduler.waiting
         return self._last_work + patience if patience and not busy else math.inf
 
     def _tell(self, key: str, message: object) -> None:
@@ -136,7 +136,7 @@ class _Actor:
         self._node.figures["child_restarts"] = (
             self._node.figures.get("child_restarts", 0) + node.restarts
         )
-        self._around.directory.notify(Needs(key))
+        self._around.directory.notify(SlotRequest(key))
         if self._outside:
             self._wake(next(iter(self._outside)))
         # A message that came just as the actor ended was told to a mailbox that nobody reads.

@@ -18,7 +18,7 @@ class State(Enum):
 
 @attrs.frozen
 class Create:
-    """Work has arrived and a seat is free, but no session is open."""
+    """Work has arrived and a slot is free, but no session is open."""
 
 
 @attrs.frozen
@@ -38,7 +38,7 @@ class TurnEnded:
 
 @attrs.frozen
 class Evict:
-    """Another conversation needs the seat."""
+    """Another conversation needs the slot."""
 
 
 @attrs.frozen

@@ -15,7 +15,7 @@ from buzzactors.base.text import Json, file_name
 from buzzactors.chat import attachments
 from buzzactors.chat.interface import Chat, Parcel, Policy, Question, Said
 from buzzactors.conversation import handover, workspace
-from buzzactors.conversation.seats import SUSPECT_AT
+from buzzactors.conversation.scheduler import SUSPECT_AT
 from buzzactors.conversation.surroundings import Surroundings, TurnReport
 from buzzactors.conversation.verdicts import MAX_ATTEMPTS
 from buzzactors.store import inbox

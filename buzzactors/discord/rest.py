@@ -20,7 +20,7 @@ from buzzactors.chat.interface import Rejected, Unavailable
 log = logging.getLogger(__name__)
 
 GLOBAL_PER_SECOND = 50
-COSMETIC_PER_SECOND = 15  # of those, which leaves room for every seat to answer at once
+COSMETIC_PER_SECOND = 15  # of those, which leaves room for every slot to answer at once
 LONGEST_WAIT = 3600
 UNKNOWN_MESSAGE, ARCHIVED, THREAD_EXISTS = 10008, 50083, 160004
 BAD_TOKEN = "Discord refused the bot's token; put a current one in discord.bot_token"

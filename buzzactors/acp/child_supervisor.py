@@ -106,7 +106,7 @@ async def _start(
     return child
 
 
-class Keeper:
+class ChildSupervisor:
     def __init__(
         self,
         number: int,

@@ -1,4 +1,7 @@
-"""Who gets a session and a turn, in which child, and who makes room. No I/O."""
+"""Who gets a slot, in which child, and who makes room. No I/O.
+
+A slot is the right to keep a session open in a child, and to run a turn in it.
+"""
 
 import math
 
@@ -14,7 +17,7 @@ QUARANTINE = 10
 
 
 @attrs.frozen(eq=False)
-class Needs:
+class SlotRequest:
     """All that a conversation holds and wants. It ends any turn that the conversation had."""
 
     key: str
@@ -27,8 +30,8 @@ class Needs:
 
 
 @attrs.frozen
-class Granted:
-    needs: Needs
+class SlotGranted:
+    request: SlotRequest
     child: int
 
 
@@ -36,13 +39,13 @@ class Granted:
 class Excused:
     """This turn is not alone in the child, and is not to blame if that dies."""
 
-    needs: Needs
+    request: SlotRequest
     outlasted_trial: bool = False
 
 
 @attrs.frozen
 class Paused:
-    """A turn that waits for a person takes up no seat meanwhile."""
+    """A turn that waits for a person takes up no slot meanwhile."""
 
     key: str
     paused: bool
@@ -53,22 +56,22 @@ class Convicted:
     """The message that kept killing the child is known, so the other suspects are cleared."""
 
 
-Order = tuple[str, Granted | Excused | Evict]  # what to tell which conversation
+Order = tuple[str, SlotGranted | Excused | Evict]  # what to tell which conversation
 
 
-class Seats:
+class Scheduler:
     def __init__(self, children: int, sessions: int, turns: int) -> None:
         self._max_sessions, self._max_turns = sessions, min(turns or sessions, sessions)
         self._open: list[dict[str, None]] = [{} for _ in range(children)]  # oldest use first
         self._child_of: dict[str, int] = {}
         self._leaving: set[str] = set()
         self._paused: set[str] = set()
-        self._suspects: dict[str, Needs] = {}
+        self._suspects: dict[str, SlotRequest] = {}
         self._trial_ends = -math.inf
-        self.running: dict[str, Needs] = {}
-        self.waiting: dict[str, Needs] = {}
+        self.running: dict[str, SlotRequest] = {}
+        self.waiting: dict[str, SlotRequest] = {}
 
-    def update(self, change: Needs | Paused | Convicted) -> None:
+    def update(self, change: SlotRequest | Paused | Convicted) -> None:
         match change:
             case Convicted():
                 self._suspects.clear()
@@ -76,28 +79,28 @@ class Seats:
                 self._paused.add(key)
             case Paused(key):
                 self._paused.discard(key)
-            case Needs():
+            case SlotRequest():
                 self._restate(change)
 
-    def _restate(self, needs: Needs) -> None:
-        key = needs.key
+    def _restate(self, request: SlotRequest) -> None:
+        key = request.key
         had_turn = self.running.pop(key, None)
         self._paused.discard(key)
         self._suspects.pop(key, None)
-        if key in self._child_of and (had_turn or not needs.session):
-            seats = self._open[self._child_of[key]]
-            del seats[key]
-            if needs.session:
-                seats[key] = None
+        if key in self._child_of and (had_turn or not request.session):
+            sessions = self._open[self._child_of[key]]
+            del sessions[key]
+            if request.session:
+                sessions[key] = None
             else:
                 del self._child_of[key]
                 self._leaving.discard(key)
-        if not needs.turn:
+        if not request.turn:
             self.waiting.pop(key, None)
             return
-        self.waiting[key] = needs
-        if needs.crashes >= SUSPECT_AT:
-            self._suspects[key] = needs
+        self.waiting[key] = request
+        if request.crashes >= SUSPECT_AT:
+            self._suspects[key] = request
 
     def next_change(self, now: float) -> float:
         """When to assign again even if nothing happens."""
@@ -111,16 +114,16 @@ class Seats:
         turns = [0] * len(self._open)  # in each child, with those that an eviction is clearing for
         for key in self.running.keys() - self._paused:
             turns[self._child_of[key]] += 1
-        promised = set(self._leaving)  # seats that come free, and that nobody has counted on yet
-        for needs in self._candidates(now):
+        promised = set(self._leaving)  # slots that come free, and that nobody has counted on yet
+        for request in self._candidates(now):
             if min(turns) >= self._max_turns:
                 break
-            if not (children := self._children_for(needs.key, turns, now)):
+            if not (children := self._children_for(request.key, turns, now)):
                 continue
-            home = self._child_of.get(needs.key)
+            home = self._child_of.get(request.key)
             child = next((n for n in children if n == home or self._has_room(n)), None)
             if child is not None:
-                orders += self._grant(needs, child, now, in_company=turns[child] > 0)
+                orders += self._grant(request, child, now, child_is_shared=turns[child] > 0)
             elif victim := self._victim(children, promised):
                 child = self._child_of[victim]
                 if victim not in self._leaving:
@@ -140,32 +143,37 @@ class Seats:
             free = empty if empty or now < self._quarantine_end() else free
         return [] if key in self._leaving else free
 
-    def _grant(self, needs: Needs, child: int, now: float, *, in_company: bool) -> list[Order]:
-        key = needs.key
+    def _grant(
+        self, request: SlotRequest, child: int, now: float, *, child_is_shared: bool
+    ) -> list[Order]:
+        key = request.key
         self.running[key] = self.waiting.pop(key)
         self._child_of[key], self._open[child][key] = child, None
-        orders: list[Order] = [(key, Granted(needs, child))]
+        orders: list[Order] = [(key, SlotGranted(request, child))]
         if key in self._suspects:
             # Each trial is longer, or a slow poison would outlast them all.
-            self._trial_ends = now + QUARANTINE * 3**needs.trials_outlasted
-            if in_company and needs.crashes == MAX_CRASHES - 1:
-                orders.append((key, Excused(needs)))  # nobody is convicted in company
+            self._trial_ends = now + QUARANTINE * 3**request.trials_outlasted
+            # The last crash is not counted against a message while other turns share its child.
+            if child_is_shared and request.crashes == MAX_CRASHES - 1:
+                orders.append((key, Excused(request)))
         return orders
 
     def _quarantine_end(self) -> float:
-        return max(needs.at for needs in self._suspects.values()) + QUARANTINE
+        return max(request.at for request in self._suspects.values()) + QUARANTINE
 
-    def _on_trial(self) -> Needs | None:
-        return next((needs for key, needs in self._suspects.items() if key in self.running), None)
+    def _on_trial(self) -> SlotRequest | None:
+        return next(
+            (request for key, request in self._suspects.items() if key in self.running), None
+        )
 
-    def _end_long_trial(self, now: float) -> Needs | None:
+    def _end_long_trial(self, now: float) -> SlotRequest | None:
         """A suspect that runs on and on must not keep the others waiting."""
         on_trial = self._on_trial()
         if on_trial and now >= self._trial_ends and (self.waiting or len(self.running) > 1):
             return self._suspects.pop(on_trial.key)
         return None
 
-    def _candidates(self, now: float) -> list[Needs]:
+    def _candidates(self, now: float) -> list[SlotRequest]:
         if not self._suspects:
             return list(self.waiting.values())
         quarantined, on_trial = now < self._quarantine_end(), self._on_trial()
@@ -178,15 +186,15 @@ class Seats:
         if not quarantined:
             last_chance = on_trial and on_trial.crashes == MAX_CRASHES - 1
             candidates += [
-                needs
-                for key, needs in self.waiting.items()
-                if key not in self._suspects and not (last_chance and needs.crashes)
+                request
+                for key, request in self.waiting.items()
+                if key not in self._suspects and not (last_chance and request.crashes)
             ]
         return candidates
 
     def _has_room(self, child: int) -> bool:
-        seats = self._open[child]
-        return len(seats) - len(self._paused & seats.keys()) < self._max_sessions
+        sessions = self._open[child]
+        return len(sessions) - len(self._paused & sessions.keys()) < self._max_sessions
 
     def _victim(self, children: list[int], promised: set[str]) -> str | None:
         idle = [key for n in children for key in self._open[n] if key not in self.running]
