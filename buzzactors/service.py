@@ -16,8 +16,8 @@ from buzzactors.buzz.heartbeat import Heartbeat
 from buzzactors.chat.interface import Chat
 from buzzactors.chat.sender import sender
 from buzzactors.conversation.chat_tools import chat_tools
+from buzzactors.conversation.dependencies import Dependencies
 from buzzactors.conversation.directory import conversations
-from buzzactors.conversation.surroundings import Surroundings
 from buzzactors.discord.chat import Discord
 from buzzactors.ops.actor import Ops
 from buzzactors.ops.health import Health
@@ -84,7 +84,7 @@ class Service:
             has_budget=bool(settings.conversation.daily_budget),
             mailbox=agent_mailbox,
         )
-        around = Surroundings(
+        deps = Dependencies(
             settings.conversation,
             store,
             agent,
@@ -99,9 +99,9 @@ class Service:
             store.spec(identities, settings.service.retention_days * 86400),
             *(spec for chat in chats for spec in chat.links()),
             *(sender(chat, store) for chat in attended),
-            *([] if settings.conversation.no_chat_tools else [chat_tools(around)]),
+            *([] if settings.conversation.no_chat_tools else [chat_tools(deps)]),
             agent.spec(),
-            conversations(around),
+            conversations(deps),
             *(spec for chat in chats for spec in chat.listeners()),
             Ops(settings.service, self.health, self.metrics, settings.systemd).spec(),
         ]

@@ -21,15 +21,15 @@ def texts(harness):
     return [turn.text for turn in harness.agent.turns]
 
 
-def fate(harness, event):
+def inbox_state(harness, event):
     """A message's state and the reason for it; None if it was never recorded."""
     rows = harness.rows("SELECT state, reason FROM inbox WHERE id = ?", event.id)
     return rows[0] if rows else None
 
 
 async def ignored_because(harness, event):
-    await harness.until(lambda: fate(harness, event))
-    state, reason = fate(harness, event)
+    await harness.until(lambda: inbox_state(harness, event))
+    state, reason = inbox_state(harness, event)
     assert state == "ignored"
     return reason
 

@@ -46,7 +46,7 @@ def test_imports_point_only_to_earlier_layers():
         "conversation/lifecycle",
         "conversation/roles",
         "conversation/scheduler",
-        "conversation/verdicts",
+        "conversation/retry_policy",
         "acp/jsonrpc",
         "acp/meter",
         "acp/modes",

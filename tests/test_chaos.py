@@ -4,7 +4,7 @@ from buzzactors.acp.child import Child
 from buzzactors.buzz import events
 from buzzactors.buzz.posting import Poster
 from buzzactors.conversation import scheduler
-from buzzactors.conversation.ledger import Ledger
+from buzzactors.conversation.conversation_store import ConversationStore
 from buzzactors.store import inbox
 from buzzactors.testing.chaos import Violation, run_seed
 
@@ -36,14 +36,14 @@ def sign_again_on_every_try(patch):
 
 
 def drop_the_id_on_evict(patch):
-    record = Ledger.note
+    record = ConversationStore.note
 
     async def forgetting(self, event, *rest):
         if event == "evict":
             self.change(session_id=None)
         await record(self, event, *rest)
 
-    patch.setattr(Ledger, "note", forgetting)
+    patch.setattr(ConversationStore, "note", forgetting)
 
 
 def route_chunks_to_the_wrong_key(patch):

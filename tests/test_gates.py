@@ -10,7 +10,7 @@ from buzzactors.buzz import attestation, events, rules
 from buzzactors.buzz.events import Event
 from buzzactors.buzz.keys import Keys
 from buzzactors.testing.users import User
-from tests.helpers import fate, ignored_because, key_of, started
+from tests.helpers import ignored_because, inbox_state, key_of, started
 
 
 async def cast(harness):
@@ -55,7 +55,9 @@ async def test_fault_19_who_is_admitted_and_every_refusal_has_a_reason(
             " ".join(sorted(name for name, event in messages.items() if harness.replies(event)))
             == expected
         )
-        assert all(harness.replies(event) or fate(harness, event)[1] for event in messages.values())
+        assert all(
+            harness.replies(event) or inbox_state(harness, event)[1] for event in messages.values()
+        )
 
 
 async def test_the_auth_tag_names_the_owner(harness):

@@ -8,7 +8,7 @@ import trio
 from buzzactors.acp import openclaw
 from buzzactors.base.errors import Misconfigured
 from buzzactors.buzz import events
-from tests.helpers import fate, ignored_because, key_of
+from tests.helpers import ignored_because, inbox_state, key_of
 
 
 async def test_channels_threads_and_dms_each_have_their_own_key_and_place(harness):
@@ -193,7 +193,7 @@ async def test_fault_15_forged_and_malformed_frames_are_skipped(harness, room):
     ):
         harness.launcher.alive[0].run.write(line + b"\n")
     await trio.sleep(1)
-    assert fate(harness, real) is None
+    assert inbox_state(harness, real) is None
     await harness.owner.relay.publish(real)
     assert (await harness.answer(real)).content == "You said: real"
     assert (harness.network.connects, len(harness.launcher.processes)) == (1, 1)

@@ -21,7 +21,7 @@ from buzzactors.acp.messages import Ended, Ending
 from buzzactors.acp.opening import Opening, RestoreFailed
 from buzzactors.acp.options import AgentOptions
 from buzzactors.acp.process import Launcher
-from buzzactors.acp.session import Session, Surroundings
+from buzzactors.acp.session import Session, SessionDependencies
 from buzzactors.actors import Envelope, ExternalFailure, Mailbox, Node, Spec, Stop
 from buzzactors.base.errors import Fatal, Misconfigured, first_cause
 from buzzactors.store.actor import Store
@@ -87,7 +87,7 @@ class _Actor:
         agent.launcher.kill_leftovers()
         try:
             async with trio.open_nursery() as self._tasks:
-                self._around = Surroundings(
+                self._deps = SessionDependencies(
                     agent.options,
                     agent.store,
                     agent.late_text,
@@ -221,7 +221,7 @@ class _Actor:
         await self._close(m.Close(request.key))
         try:
             child = await self._supervisors[request.child].running_child()
-            session, opened = await Opening(child, request, self._around, self._agent.cwd).run()
+            session, opened = await Opening(child, request, self._deps, self._agent.cwd).run()
         except CannotStart as error:
             return Ended(Ending.UNAVAILABLE, f"it cannot start: {error}")
         except ChildGone as gone:

@@ -10,7 +10,7 @@ from buzzactors.acp import config, modes, openclaw, opencode, quirks
 from buzzactors.acp import messages as m
 from buzzactors.acp.child import Child
 from buzzactors.acp.jsonrpc import RpcError
-from buzzactors.acp.session import SHORT_TIMEOUT, Session, Surroundings
+from buzzactors.acp.session import SHORT_TIMEOUT, Session, SessionDependencies
 from buzzactors.base.text import Json, dig, objects, well_formed
 from buzzactors.store import chats, records, spending
 
@@ -26,11 +26,11 @@ class RestoreFailed(Exception):
 
 
 class Opening:
-    def __init__(self, child: Child, request: m.Open, around: Surroundings, cwd: Path) -> None:
+    def __init__(self, child: Child, request: m.Open, deps: SessionDependencies, cwd: Path) -> None:
         self._child = child
         self._request = request
-        self._around = around
-        self._agent_id = openclaw.agent_id(around.options.agent_args)
+        self._deps = deps
+        self._agent_id = openclaw.agent_id(deps.options.agent_args)
         self._cwd = request.briefing.cwd or cwd
         self._cost_in_doubt = False
 
@@ -68,9 +68,9 @@ class Opening:
         if id in self._child.stuck_sessions:
             return await self._forked(id)
         # It listens from now on, since a restore may say what the session has cost so far.
-        reading = await self._around.store.read(spending.last_reading, self._request.key)
+        reading = await self._deps.store.read(spending.last_reading, self._request.key)
         if reading is None and self._child.quirks.exports_sessions:
-            cost = await opencode.cost_so_far(self._around.launcher, id)
+            cost = await opencode.cost_so_far(self._deps.launcher, id)
             reading = None if cost is None else records.Reading({"cost": cost})
         self._cost_in_doubt = self._doubts(reading)
         session = self._listen(id, reading, stored_id=id)
@@ -120,7 +120,7 @@ class Opening:
             self._child,
             id,
             self._request,
-            around=self._around,
+            deps=self._deps,
             reading=reading,
             stored_id=stored_id,
         )
@@ -128,7 +128,7 @@ class Opening:
 
     async def _selectors(self, result: Json, *, is_new: bool) -> dict[str, config.Selector]:
         """A restore may describe no settings; they are then those of the last new session."""
-        store, found = self._around.store, config.selectors(result)
+        store, found = self._deps.store, config.selectors(result)
         if is_new and found:
             unset = {name: selector.showing("") for name, selector in found.items()}
             await store.write_lazily(
@@ -226,7 +226,7 @@ class Opening:
         if cap := self._request.briefing.cost_cap:
             options["maxBudgetUsd"] = cap
         # Its asking mode alone runs reads, and whatever its settings allow.
-        if self._around.asks_about_all(for_guest=self._request.for_guest):
+        if self._deps.asks_about_all(for_guest=self._request.for_guest):
             options["settings"] = {"permissions": {"ask": ["*"]}}
         return options
 
@@ -246,7 +246,7 @@ class Opening:
         return bool(where)
 
     async def _configure(self, session: Session, starting_mode: str) -> None:
-        options, briefing = self._around.options, self._request.briefing
+        options, briefing = self._deps.options, self._request.briefing
         model = briefing.model or options.model
         for category, value in (("model", model), ("thought_level", options.effort_level)):
             choices = await session.config.choose(category, value)
@@ -259,7 +259,7 @@ class Opening:
             choices = choices or await session.config.choose("mode", briefing.mode)
             if choices and choices.current == briefing.mode:
                 return
-        child, guests = self._child, self._around.admits_guests
+        child, guests = self._child, self._deps.admits_guests
         mode = modes.usual(
             options.permission_mode,
             child.quirks,

@@ -48,7 +48,7 @@ _YIELD_TO_AN_ANSWER = (Ending.CANCELLED, Ending.OVER_BUDGET, Ending.SEEMS_OVER_B
 
 
 @attrs.frozen
-class Surroundings:
+class SessionDependencies:
     """What every session of the agent actor shares."""
 
     options: AgentOptions
@@ -75,7 +75,7 @@ class Session:
         id: str,
         request: m.Open,
         *,
-        around: Surroundings,
+        deps: SessionDependencies,
         reading: Reading | None,
         stored_id: str,
     ) -> None:
@@ -86,18 +86,18 @@ class Session:
         self.caller = request.caller
         self.config = SessionConfig(self.key, self._request)
         self.turn: Turn | None = None
-        self._around = around
-        self._asks_about_all = around.asks_about_all(for_guest=request.for_guest)
+        self._deps = deps
+        self._asks_about_all = deps.asks_about_all(for_guest=request.for_guest)
         self._charges = Charges(
             Meter(reading, child.quirks, child.token),
             key=self.key,
             session_id=stored_id,
             caller=self.caller,
-            store=around.store,
+            store=deps.store,
         )
-        self._permissions = Permissions(request.caller, self._answer_request, around.tasks)
+        self._permissions = Permissions(request.caller, self._answer_request, deps.tasks)
         self.guard = Guard(
-            child, request, guests=around.guests, config=self.config, permissions=self._permissions
+            child, request, guests=deps.guests, config=self.config, permissions=self._permissions
         )
         self._listening = False  # until the first prompt, all that it says is replayed history
         self._late: Turn | None = None
@@ -107,7 +107,7 @@ class Session:
     def on_update(self, update: Json) -> None:
         match update.get("sessionUpdate"):
             case "usage_update":
-                self._charges.on_update(update, self._around.tasks)
+                self._charges.on_update(update, self._deps.tasks)
             case "session_info_update":
                 self._goose_run = dig(update, "_meta", "goose", "activeRunId") or self._goose_run
             case "tool_call" | "tool_call_update":
@@ -121,7 +121,7 @@ class Session:
                     self.guard.check_mode(self.turn)
             case "agent_message_chunk" if self._listening and not (self.turn or self._late):
                 self._late = Turn()
-                self._around.tasks.start_soon(self._gather_late_text, self._late)
+                self._deps.tasks.start_soon(self._gather_late_text, self._late)
         if turn := self.turn or self._late:
             turn.heard = trio.current_time()
             turn.transcript.add(update)
@@ -182,7 +182,7 @@ class Session:
         )
 
     async def _prompt(self, turn: Turn, prompt: m.Prompt) -> Ended:
-        has_to_ask = self._around.asks_about_all(for_guest=turn.guest)
+        has_to_ask = self._deps.asks_about_all(for_guest=turn.guest)
         if self.child.quirks.takes_claude_options and has_to_ask != self._asks_about_all:
             return Ended(Ending.NOT_OPEN, "it was opened for another role")
         if self.id in self.child.stuck_sessions:
@@ -240,7 +240,7 @@ class Session:
         return attrs.evolve(ended, stop_reason=reason)
 
     def _check_on(self, turn: Turn) -> None:
-        options, transcript, now = self._around.options, turn.transcript, trio.current_time()
+        options, transcript, now = self._deps.options, turn.transcript, trio.current_time()
         if now - turn.began >= options.max_turn_duration:
             turn.stop(Ending.OVERTIME, span(options.max_turn_duration))
         elif now - turn.heard >= options.idle_timeout and not (
@@ -248,7 +248,7 @@ class Session:
         ):
             turn.stop(Ending.SILENT, span(options.idle_timeout))
         tools = tuple(transcript.tools.values())
-        self._around.show(
+        self._deps.show(
             m.Progress(self.key, transcript.tail, tools, transcript.plan, now - turn.heard)
         )
 
@@ -292,7 +292,7 @@ class Session:
     def flush_late_text(self) -> None:
         late, self._late = self._late, None
         if late and (text := late.transcript.text):
-            self._around.late_text.notify(m.LateText(self.key, text))
+            self._deps.late_text.notify(m.LateText(self.key, text))
 
     async def _gather_late_text(self, late: Turn) -> None:
         due = -math.inf

@@ -55,19 +55,21 @@ class Intake:
         """A live event that needs a lookup steps aside. A backlog waits, to keep its order."""
         for start in range(0, len(arrivals), ROWS_AT_A_TIME):
             batch = arrivals[start : start + ROWS_AT_A_TIME]
-            verdicts = await self._judge(batch)
-            if late and (needs := [v for v in verdicts if isinstance(v, NeedsLookup)]):
+            decisions = await self._judge(batch)
+            if late and (needs := [v for v in decisions if isinstance(v, NeedsLookup)]):
                 with trio.move_on_after(2), suppress(Unavailable, Rejected):
                     await self._lookups.satisfy(needs)
-                verdicts = await self._judge(batch)
-            decided = [one for verdict in verdicts if isinstance(verdict, list) for one in verdict]
+                decisions = await self._judge(batch)
+            decided = [
+                one for decision in decisions if isinstance(decision, list) for one in decision
+            ]
             await admit(self._store, decided, late=late)
-            for (event, channel), verdict in zip(batch, verdicts, strict=True):
-                if not isinstance(verdict, NeedsLookup):
+            for (event, channel), decision in zip(batch, decisions, strict=True):
+                if not isinstance(decision, NeedsLookup):
                     self._undecided.pop(event.id, None)
                     self.remember(event)
                 elif len(self._undecided) < MAX_UNDECIDED or event.id in self._undecided:
-                    self._undecided[event.id] = (event, channel, verdict)
+                    self._undecided[event.id] = (event, channel, decision)
                     self._wanted.set()
                 else:
                     self.turned_away = True
@@ -89,10 +91,10 @@ class Intake:
             )
 
     async def _judge(self, batch: list[tuple[Event, Channel]]) -> list[list[Arrival] | NeedsLookup]:
-        verdicts: list[list[Arrival] | NeedsLookup] = []
+        decisions: list[list[Arrival] | NeedsLookup] = []
         for event, channel in batch:
             try:
-                verdicts.append(await self._gates.judge(event, channel))
+                decisions.append(await self._gates.judge(event, channel))
             except NeedsLookup as needs:
-                verdicts.append(needs)
-        return verdicts
+                decisions.append(needs)
+        return decisions

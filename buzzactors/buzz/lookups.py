@@ -10,7 +10,7 @@ from buzzactors.buzz.relay import Relay
 
 
 class NeedsLookup(Exception):
-    """The verdict depends on something that has not been looked up."""
+    """The gate's decision depends on something that has not been looked up."""
 
     def __init__(self, *, profile: str = "", event_id: str = "") -> None:
         self.profile, self.event_id = profile, event_id

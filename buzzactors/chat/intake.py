@@ -34,18 +34,18 @@ async def admit(
     """Returns the new ones, once all are on disk. `late` ones come from a catch-up."""
     if late:
         arrivals = [_in_its_turn(arrival) for arrival in arrivals]
-    fates = []
+    decisions = []
     for start in range(0, len(arrivals), ROWS_AT_A_TIME):
-        fates += await store.write(admission.admit, arrivals[start : start + ROWS_AT_A_TIME])
-    for fate in fates:
-        where = {"key": fate.key}
-        if isinstance(fate, Ignored):
-            level = logging.INFO if fate.addressed else logging.DEBUG
-            log.log(level, "ignored %s: %s", fate.id, fate.reason, extra=where)
+        decisions += await store.write(admission.admit, arrivals[start : start + ROWS_AT_A_TIME])
+    for decision in decisions:
+        where = {"key": decision.key}
+        if isinstance(decision, Ignored):
+            level = logging.INFO if decision.addressed else logging.DEBUG
+            log.log(level, "ignored %s: %s", decision.id, decision.reason, extra=where)
         else:
-            log.info("received %s", fate.id, extra=where)
-            log.debug("%s says: %s", fate.id, fate.text, extra=where)
-    return fates
+            log.info("received %s", decision.id, extra=where)
+            log.debug("%s says: %s", decision.id, decision.text, extra=where)
+    return decisions
 
 
 def _in_its_turn(arrival: Arrival) -> Arrival:

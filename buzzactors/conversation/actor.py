@@ -9,15 +9,23 @@ import trio
 from buzzactors.acp import messages as acp
 from buzzactors.acp.messages import Ended, Ending, Opened, SessionLost
 from buzzactors.actors import Mailbox, Node, Stop
-from buzzactors.conversation import budget, commands, handover, opening, roles, verdicts, workspace
+from buzzactors.conversation import (
+    budget,
+    commands,
+    handover,
+    opening,
+    retry_policy,
+    roles,
+    workspace,
+)
 from buzzactors.conversation import lifecycle as life
 from buzzactors.conversation.approvals import Approvals
-from buzzactors.conversation.ledger import Ledger, is_stale
+from buzzactors.conversation.conversation_store import ConversationStore, is_stale
+from buzzactors.conversation.dependencies import Dependencies
 from buzzactors.conversation.lifecycle import Effect, Event, State
+from buzzactors.conversation.retry_policy import FinalOutcome, Retry
 from buzzactors.conversation.scheduler import Convicted, Excused, SlotGranted, SlotRequest
-from buzzactors.conversation.surroundings import Surroundings
 from buzzactors.conversation.turn import Turn, next_batch
-from buzzactors.conversation.verdicts import Retry, Settle
 from buzzactors.store import inbox
 from buzzactors.store.inbox import Queue
 from buzzactors.store.records import Entry, InboxChanged, Reading, Session, chat_of
@@ -33,13 +41,13 @@ _SUSPENDED_AS = {
 
 
 class Conversation:
-    def __init__(self, key: str, around: Surroundings, mailbox: Mailbox, node: Node) -> None:
+    def __init__(self, key: str, deps: Dependencies, mailbox: Mailbox, node: Node) -> None:
         self._key = key
-        self._around = around
+        self._deps = deps
         self._mailbox = mailbox
         self._node = node
-        self._chat = around.chats[chat_of(key)]
-        self._agent = around.agent.mailbox
+        self._chat = deps.chats[chat_of(key)]
+        self._agent = deps.agent.mailbox
         self._state = State.CLOSED
         self._postponed: list[Event] = []
         self._slot_request: SlotRequest | None = (
@@ -56,8 +64,8 @@ class Conversation:
 
     async def run(self) -> None:
         try:
-            self._ledger = await Ledger.open(self._around.store, self._chat, self._key)
-            self._approvals = Approvals(self._around, self._chat, self._ledger)
+            self._own_store = await ConversationStore.open(self._deps.store, self._chat, self._key)
+            self._approvals = Approvals(self._deps, self._chat, self._own_store)
             await self._approvals.recover()
             self._node.ready()
             async with trio.open_nursery() as self._jobs:
@@ -68,7 +76,7 @@ class Conversation:
                 self._jobs.cancel_scope.cancel()
         finally:
             self._chat.progress.pop(self._key, None)
-            self._around.directory.notify(SlotRequest(self._key))
+            self._deps.directory.notify(SlotRequest(self._key))
             if self._state is not State.ENDED:
                 self._agent.notify(acp.Close(self._key))
 
@@ -82,7 +90,7 @@ class Conversation:
             case None:
                 await self._on_timer(trio.current_time())
             case InboxChanged():
-                self._ledger.inbox_changed()
+                self._own_store.inbox_changed()
             case SlotGranted():
                 if message.request is self._slot_request:
                     self._child = message.child
@@ -119,7 +127,7 @@ class Conversation:
     async def _watch_budget(self, unreported_tokens: int = 0) -> None:
         if not (turn := self._turn) or turn.interrupted:
             return
-        if spent := await budget.overrun(self._around, unreported_tokens):
+        if spent := await budget.overrun(self._deps, unreported_tokens):
             await turn.stop_over_budget(spent, estimated=bool(unreported_tokens))
 
     # What to do next
@@ -127,7 +135,7 @@ class Conversation:
     async def _advance(self) -> None:
         """Do whatever the inbox and the state allow, until something has to be waited for."""
         while self._state is not State.ENDED:
-            queue = await self._ledger.queue()
+            queue = await self._own_store.queue()
             if command := self._next_command(queue):
                 await self._obey(command)
             elif self._turn:
@@ -155,18 +163,18 @@ class Conversation:
         if name in ("approve", "deny"):
             return await self._approvals.answer(entry, allow=name == "approve")
         if name in ("reset", *commands.CHOOSERS) and not entry.message.trusted:
-            waiting = await self._around.store.read(inbox.waiting, self._key)
-            if refusal := roles.refusal(entry.message, self._ledger.session, waiting):
+            waiting = await self._deps.store.read(inbox.waiting, self._key)
+            if refusal := roles.refusal(entry.message, self._own_store.session, waiting):
                 return await self._refuse(entry, refusal)
         if name == "reset":
             return await self._step(life.Reset(entry))
-        confirmation = await commands.carry_out(entry, self._around, self._ledger, self._state)
-        await self._ledger.settle([entry], confirmation, name)
-        if name == "shutdown" and not commands.is_from_before_start(entry, self._around):
-            self._around.shut_down()
+        confirmation = await commands.carry_out(entry, self._deps, self._own_store, self._state)
+        await self._own_store.settle([entry], confirmation, name)
+        if name == "shutdown" and not commands.is_from_before_start(entry, self._deps):
+            self._deps.shut_down()
 
     async def _cancel(self, command: Entry) -> None:
-        waiting = await self._around.store.read(inbox.waiting, self._key)
+        waiting = await self._deps.store.read(inbox.waiting, self._key)
         targets = roles.to_cancel(command, waiting)
         seqs = frozenset(entry.seq for entry in targets)
         if not targets and not command.message.trusted and waiting:
@@ -177,11 +185,13 @@ class Conversation:
             await self._confirm_cancel(command, targets)
 
     async def _refuse(self, command: Entry, words: str) -> None:
-        await self._ledger.settle([command], Settle("obeyed", words, "a guest may not"), "refuse")
+        await self._own_store.settle(
+            [command], FinalOutcome("obeyed", words, "a guest may not"), "refuse"
+        )
 
     async def _take_up(self, queue: Queue) -> bool:
         """Move the work at the front one step nearer its turn. Returns whether to look again."""
-        options, started_at = self._around.options, self._around.started_at
+        options, started_at = self._deps.options, self._deps.started_at
         batch = next_batch(queue, self._chat.policy, superseded=self._superseded)
         # Any command that is left here waits for a session to be opened.
         self._work = work = queue.commands[:1] or batch
@@ -189,13 +199,15 @@ class Conversation:
             return await self._rest()
         self._idle_at = math.inf
         if is_stale(work[0], options.max_message_age, started_at):
-            await self._ledger.settle_stale(options.max_message_age, started_at)
-        elif work[0].attempts >= verdicts.MAX_ATTEMPTS:
+            await self._own_store.settle_stale(options.max_message_age, started_at)
+        elif work[0].attempts >= retry_policy.MAX_ATTEMPTS:
             await self._conclude(Ended(Ending.INTERRUPTED, f"{work[0].attempts} attempts"), work)
-        elif 0 < options.max_turns_per_session <= self._ledger.session.turns and not queue.started:
+        elif (
+            0 < options.max_turns_per_session <= self._own_store.session.turns and not queue.started
+        ):
             await self._step(life.Reset(None))
         elif not work[0].message.command and (
-            hold := await budget.hold(self._around, self._ledger, work[0])
+            hold := await budget.hold(self._deps, self._own_store, work[0])
         ):
             self._retry_at = trio.current_time() + hold
         elif self._child is None:
@@ -211,7 +223,7 @@ class Conversation:
             return True
         await self._declare(turn=False)
         if not self._work and self._idle_at == math.inf:
-            self._idle_at = trio.current_time() + self._around.options.session_ttl
+            self._idle_at = trio.current_time() + self._deps.options.session_ttl
         return False
 
     async def _declare(self, *, turn: bool) -> None:
@@ -234,7 +246,7 @@ class Conversation:
             self._chat.progress.pop(self._key, None)
             if turn:
                 self._chat.progress[self._key] = acp.Progress(self._key, waiting_for_slot=True)
-            await self._around.directory.send(self._slot_request)
+            await self._deps.directory.send(self._slot_request)
 
     async def _meet_latecomers(self, turn: Turn, queue: Queue) -> None:
         if self._postponed or not (new := turn.could_take(queue)):
@@ -245,9 +257,9 @@ class Conversation:
                 return  # fetching them here would keep the controls waiting
             seen = [attrs.evolve(entry, attempts=1) for entry in new]
             self._add_people(new)
-            await self._ledger.record("steer", new[-1].message.id, seen)
+            await self._own_store.record("steer", new[-1].message.id, seen)
             if not await turn.steer(seen):
-                await self._ledger.record("wait", "the agent takes no steering now", new)
+                await self._own_store.record("wait", "the agent takes no steering now", new)
         elif mode == "interrupt" or (mode == "owner-interrupt" and first.from_owner):
             self._superseded = True
             await turn.interrupt()
@@ -295,10 +307,10 @@ class Conversation:
                 # The agent keeps a key's requests in order, so the close needs no waiting for.
                 await self._agent.send(acp.Close(self._key, isinstance(event, life.Reset)))
                 if not isinstance(event, life.Evict):
-                    await workspace.tidy(self._around, self._key)
+                    await workspace.tidy(self._deps, self._key)
             case Effect.SUSPEND, _:
-                self._ledger.change(state="closed")
-                await self._ledger.note(_SUSPENDED_AS[type(event)])
+                self._own_store.change(state="closed")
+                await self._own_store.note(_SUSPENDED_AS[type(event)])
             case Effect.DROP, life.Cancel(command, targets):
                 await self._drop(command, targets)
             case Effect.FORGET, life.Reset(command):
@@ -310,13 +322,15 @@ class Conversation:
                 raise life.IllegalMove(f"{effect.name} cannot follow {event}")
 
     async def _inherit_model(self, entry: Entry) -> None:
-        store, ledger = self._around.store, self._ledger
-        ledger.change(model=await handover.inherited_model(store, entry.message, ledger.session))
+        store, own_store = self._deps.store, self._own_store
+        own_store.change(
+            model=await handover.inherited_model(store, entry.message, own_store.session)
+        )
 
     async def _open(self, scope: trio.CancelScope, work: list[Entry], child: int) -> None:
         with scope:
             result = await opening.open_session(
-                self._around, self._ledger.session, work, child, self._mailbox
+                self._deps, self._own_store.session, work, child, self._mailbox
             )
             if not scope.cancel_called:
                 self._mailbox.notify(
@@ -324,34 +338,34 @@ class Conversation:
                 )
 
     async def _remember(self, opened: Opened) -> None:
-        ledger, before = self._ledger, self._ledger.session
+        own_store, before = self._own_store, self._own_store.session
         self._opened = opened
-        ledger.change(session_id=opened.session_id, state="open", wipe=False, cut_off=False)
-        ledger.change(starting_mode=opened.starting_mode)
+        own_store.change(session_id=opened.session_id, state="open", wipe=False, cut_off=False)
+        own_store.change(starting_mode=opened.starting_mode)
         if lost := opened.is_new and bool(before.session_id and (before.turns or before.cut_off)):
-            ledger.change(expired=True)
+            own_store.change(expired=True)
         if opened.is_new:
-            ledger.change(turns=0)
+            own_store.change(turns=0)
         if opened.is_new or opened.session_id != before.session_id:
-            ledger.change(reading=Reading())
+            own_store.change(reading=Reading())
         how = "started afresh" if lost else "new" if opened.is_new else "restored"
-        await ledger.note("create", f"{opened.session_id} ({how})")
+        await own_store.note("create", f"{opened.session_id} ({how})")
 
     async def _start_turn(self) -> None:
-        ledger, superseded = self._ledger, self._superseded
+        own_store, superseded = self._own_store, self._superseded
         self._turn = turn = Turn(
-            self._around,
+            self._deps,
             self._chat,
             self._work,
             self._opened,
-            workspace.directory(self._around, self._work[-1].message),
+            workspace.directory(self._deps, self._work[-1].message),
         )
         self._approvals.begin_turn(turn)
         self._superseded = False
-        self._was_cut_off = ledger.session.cut_off
-        ledger.change(state="busy", cut_off=True)
+        self._was_cut_off = own_store.session.cut_off
+        own_store.change(state="busy", cut_off=True)
         self._add_people(turn.entries)
-        await ledger.record(
+        await own_store.record(
             "continue" if turn.resumed else "turn", turn.entries[-1].message.id, turn.entries
         )
         self._node.figures["turn_began"] = trio.current_time()
@@ -360,21 +374,21 @@ class Conversation:
             ended = await turn.run(session, superseded=superseded)
             self._mailbox.notify(life.TurnEnded(ended))
 
-        self._jobs.start_soon(run, ledger.session)
+        self._jobs.start_soon(run, own_store.session)
 
     def _add_people(self, entries: Sequence[Entry]) -> None:
         authors = [entry.message.author for entry in entries]
-        self._ledger.change(people=roles.with_people(self._ledger.session, authors))
+        self._own_store.change(people=roles.with_people(self._own_store.session, authors))
 
     async def _end_turn(self, ended: Ended) -> None:
         assert self._turn
         await self._approvals.end_turn()
-        ledger, session, turn = self._ledger, self._ledger.session, self._turn
+        own_store, session, turn = self._own_store, self._own_store.session, self._turn
         entries = turn.entries
         self._turn, self._interrupt_at = None, math.inf
-        ledger.change(state="open")
+        own_store.change(state="open")
         if ended.stop_reason:
-            ledger.change(
+            own_store.change(
                 cut_off=False,
                 turns=session.turns + 1,
                 heard_seq=max(session.heard_seq, entries[-1].seq),
@@ -382,27 +396,27 @@ class Conversation:
         if ended.ending is Ending.NOT_OPEN:
             entries = [attrs.evolve(entry, attempts=entry.attempts - 1) for entry in entries]
         if ended.ending is Ending.NOT_FOR_GUESTS:
-            ledger.change(cut_off=self._was_cut_off)
+            own_store.change(cut_off=self._was_cut_off)
             # Trusted people's messages that shared the turn get one of their own.
             spared = [
                 attrs.evolve(e, attempts=e.attempts - 1) for e in entries if e.message.trusted
             ]
             entries = [entry for entry in entries if not entry.message.trusted]
             if spared:
-                await ledger.record("wait", "its turn had a guest's message too", spared)
-        if ended.ending in verdicts.CLOSING:
+                await own_store.record("wait", "its turn had a guest's message too", spared)
+        if ended.ending in retry_policy.CLOSING:
             self._postponed.insert(0, SessionLost())
         if ended.ending is Ending.AT_COST_CAP:
-            ended = await budget.at_cost_cap(self._around, ended)
+            ended = await budget.at_cost_cap(self._deps, ended)
         elif ended.ending is Ending.SEEMS_OVER_BUDGET:
-            ended = await budget.after_estimate(self._around, ended)
+            ended = await budget.after_estimate(self._deps, ended)
         if ended.usage:
-            await ledger.read_usage()
-        budget.tell_what_was_metered(self._around, ended)
+            await own_store.read_usage()
+        budget.tell_what_was_metered(self._deps, ended)
         self._chat.progress.pop(self._key, None)
         turn.report(await self._conclude(ended, entries, turn.remarks), ended)
         if ended.usage:
-            await budget.warn(self._around, ledger, entries[-1])
+            await budget.warn(self._deps, own_store, entries[-1])
 
     async def _conclude(
         self, ended: Ended, entries: list[Entry], remarks: Sequence[str] = ()
@@ -417,48 +431,52 @@ class Conversation:
         failures = self._failures
         if ended.ending is Ending.INTERRUPTED:
             failures = max(failures, entries[0].attempts)
-        match verdict := verdicts.verdict(ended, crashes=entries[0].crashes, failures=failures):
+        match step := retry_policy.next_step(ended, crashes=entries[0].crashes, failures=failures):
             case Retry(after):
                 self._retry_at = trio.current_time() + after if after else math.inf
-                await self._ledger.keep_work(entries, ended)
-                await self._ledger.record(ended.ending.name.lower(), ended.detail, entries)
+                await self._own_store.keep_work(entries, ended)
+                await self._own_store.record(ended.ending.name.lower(), ended.detail, entries)
                 return ended.ending.name.lower()
-            case Settle():
+            case FinalOutcome():
                 self._failures = self._trials_outlasted = 0
-                text = "\n\n".join(filter(None, ["\n".join(remarks), verdict.text]))
-                await self._ledger.settle(entries, attrs.evolve(verdict, text=text), ended=ended)
+                text = "\n\n".join(filter(None, ["\n".join(remarks), step.text]))
+                await self._own_store.settle(entries, attrs.evolve(step, text=text), ended=ended)
                 self._node.made_progress()
                 if ended.ending is Ending.CRASHED:
-                    await self._around.directory.send(Convicted())
-                return verdict.state
+                    await self._deps.directory.send(Convicted())
+                return step.state
 
     async def _drop(self, command: Entry, targets: frozenset[int]) -> None:
         """The turn may have ended by itself meanwhile, and the next one is not the cancel's."""
         self._start_afresh()
-        waiting = await self._around.store.read(inbox.waiting, self._key)
+        waiting = await self._deps.store.read(inbox.waiting, self._key)
         await self._confirm_cancel(command, [entry for entry in waiting if entry.seq in targets])
 
     async def _confirm_cancel(self, command: Entry, dropped: list[Entry]) -> None:
         words = "Cancelled. The session is kept." if dropped else "Nothing was running here."
-        await self._ledger.settle([*dropped, command], Settle("cancelled", words), "cancel")
+        await self._own_store.settle(
+            [*dropped, command], FinalOutcome("cancelled", words), "cancel"
+        )
 
     async def _forget(self, command: Entry | None) -> None:
-        ledger = self._ledger
-        ledger.change(
+        own_store = self._own_store
+        own_store.change(
             session_id=None, state="closed", turns=0, wipe=True, cut_off=False, expired=False
         )
         if command is None:
-            return await ledger.record("reset", "--max-turns-per-session")
+            return await own_store.record("reset", "--max-turns-per-session")
         self._start_afresh()
-        dropped = roles.to_reset(command, await self._around.store.read(inbox.waiting, self._key))
-        ledger.change(reset_seq=command.seq)
+        dropped = roles.to_reset(command, await self._deps.store.read(inbox.waiting, self._key))
+        own_store.change(reset_seq=command.seq)
         # A chosen model or mode outlasts the reset, and stays the choice of whoever made it.
-        if command.message.trusted and not (ledger.session.model or ledger.session.mode):
-            ledger.change(people=())
+        if command.message.trusted and not (own_store.session.model or own_store.session.mode):
+            own_store.change(people=())
         words = "Session reset: the next message here starts a new, empty one."
         if dropped:
             words += f" Unanswered messages cancelled: {len(dropped)}."
-        await ledger.settle([*dropped, command], Settle("cancelled", words, public=True), "reset")
+        await own_store.settle(
+            [*dropped, command], FinalOutcome("cancelled", words, public=True), "reset"
+        )
 
     def _start_afresh(self) -> None:
         self._retry_at, self._failures, self._superseded = math.inf, 0, False

@@ -15,11 +15,11 @@ from buzzactors.base.secrets import redact
 from buzzactors.base.text import fenced
 from buzzactors.base.visible import inline_code, visible
 from buzzactors.chat.interface import Chat, Reply
-from buzzactors.conversation.ledger import Ledger
+from buzzactors.conversation.conversation_store import ConversationStore
+from buzzactors.conversation.dependencies import Dependencies
+from buzzactors.conversation.retry_policy import FinalOutcome
 from buzzactors.conversation.scheduler import Paused
-from buzzactors.conversation.surroundings import Surroundings
 from buzzactors.conversation.turn import Turn
-from buzzactors.conversation.verdicts import Settle
 from buzzactors.store import approvals, outbox
 from buzzactors.store.approvals import PAUSE, Shown
 from buzzactors.store.records import Entry, Message
@@ -46,11 +46,11 @@ class _Open:
 
 
 class Approvals:
-    def __init__(self, around: Surroundings, chat: Chat, ledger: Ledger) -> None:
-        self._around = around
+    def __init__(self, deps: Dependencies, chat: Chat, own_store: ConversationStore) -> None:
+        self._deps = deps
         self._chat = chat
-        self._ledger = ledger
-        self._key = ledger.session.key
+        self._own_store = own_store
+        self._key = own_store.session.key
         self._turn: Turn | None = None
         self._asker: Message | None = None  # the newest message of the latest turn
         self._open: _Open | None = None
@@ -65,9 +65,9 @@ class Approvals:
 
     async def recover(self) -> None:
         """A request that was open at a crash has died with its turn."""
-        if self._ledger.session.cut_off:
-            self._ledger.change(approval_closed_at=now())
-            if shown := await self._around.store.read(approvals.current, self._key):
+        if self._own_store.session.cut_off:
+            self._own_store.change(approval_closed_at=now())
+            if shown := await self._deps.store.read(approvals.current, self._key):
                 await self._take_back(shown, "its turn was interrupted", "it was interrupted")
 
     def begin_turn(self, turn: Turn) -> None:
@@ -83,7 +83,7 @@ class Approvals:
     async def consider(self, asked: PermissionAsked) -> None:
         if not self._turn:
             return
-        mode = self._around.agent.options.permission_mode
+        mode = self._deps.agent.options.permission_mode
         if mode in modes.DENY_ALL:
             await self._deny(asked, f"I run with `--permission-mode {mode}`")
         elif mode == "bypass-permissions" or self._turn.trusted:
@@ -105,7 +105,7 @@ class Approvals:
     async def answer(self, command: Entry, *, allow: bool) -> None:
         if not (request := self._open) or not self._turn or self._turn.interrupted:
             return await self._turn_down(command, _NOTHING_OPEN)
-        delivery = await self._around.store.read(outbox.delivery, request.replies)
+        delivery = await self._deps.store.read(outbox.delivery, request.replies)
         if not _is_for(request.shown, command, delivery.at):
             return await self._turn_down(command, _NOT_FOR_THIS)
         owner, by = await self._chat.name_author(command.message), f"by {command.message.author}"
@@ -116,16 +116,18 @@ class Approvals:
             verdict, words = f"🚫 Denied: {_NOT_SHOWN}.", f"Denied, since {_NOT_SHOWN}."
         else:
             verdict, words = f"✅ Approved by {owner}.", "Approved."
-        outcome = Settle("obeyed", words, public=not allow)
+        outcome = FinalOutcome("obeyed", words, public=not allow)
         await self._decide(request, verdict, by=by, allow=allow, answer=(command, outcome))
 
     async def _turn_down(self, command: Entry, words: str) -> None:
-        await self._ledger.settle([command], Settle("obeyed", words, "it does not count"), "refuse")
+        await self._own_store.settle(
+            [command], FinalOutcome("obeyed", words, "it does not count"), "refuse"
+        )
 
     async def on_deadline(self) -> None:
         if not (request := self._open):
             return await self._show_next()
-        delivery = await self._around.store.read(outbox.delivery, request.replies)
+        delivery = await self._deps.store.read(outbox.delivery, request.replies)
         reason = _NOT_SHOWN if delivery.refused else "nobody approved in time"
         notice = f"🚫 The tool was denied, since {reason}."
         await self._decide(request, f"🚫 Denied: {reason}.", by=f"as {reason}", notice=notice)
@@ -141,20 +143,20 @@ class Approvals:
         if self._asker and reason not in self._explained:
             self._explained.add(reason)
             text = f"🚫 I denied {tool}, since {reason}. That holds for any other such request."
-            await self._ledger.post(Reply(f"denied:{secrets.token_hex(8)}", self._asker, text))
+            await self._own_store.post(Reply(f"denied:{secrets.token_hex(8)}", self._asker, text))
 
     async def _deny(self, asked: PermissionAsked, reason: str) -> None:
         await self.explain_denial(reason, inline_code(redact(asked.title)))
-        await self._ledger.note("denied", f"as {reason}")
+        await self._own_store.note("denied", f"as {reason}")
         await self._tell_agent(asked, allow=False)
 
     async def _show_next(self) -> None:
         if self._paused != bool(self._open or self._waiting):
             self._paused = not self._paused
-            await self._around.directory.send(Paused(self._key, self._paused))
+            await self._deps.directory.send(Paused(self._key, self._paused))
         if self._open:
             return
-        pause = min(self._ledger.session.approval_closed_at + PAUSE - now(), PAUSE)
+        pause = min(self._own_store.session.approval_closed_at + PAUSE - now(), PAUSE)
         if not self._waiting:
             self._show_at = math.inf
         elif self._show_at == math.inf:
@@ -165,7 +167,7 @@ class Approvals:
 
     async def _show(self, asked: PermissionAsked) -> None:
         assert self._turn
-        policy, timeout = self._chat.policy, self._around.options.approval_timeout
+        policy, timeout = self._chat.policy, self._deps.options.approval_timeout
         guests = {e.message.author: e.message for e in self._turn.entries if not e.message.trusted}
         names = ", ".join([await self._chat.name_author(guest) for guest in guests.values()])
         to = attrs.evolve(self._turn.entries[-1].message, text="")
@@ -183,7 +185,7 @@ class Approvals:
         hint = f"{policy.approval_hint.format(code=code)} After {span(timeout)} it is denied."
         replies.append(Reply(id, to, f"{text}\n{hint}", asks_approval=code))
         shown, askers = Shown(id, code, to=to, text=text), f"for {', '.join(guests)}"
-        await self._ledger.record_approval(shown, replies, event="ask", detail=askers)
+        await self._own_store.record_approval(shown, replies, event="ask", detail=askers)
         ids = tuple(reply.id for reply in replies)
         self._open = _Open(asked, shown, replies=ids, record=f"{askers}:\n{listing}")
         self._timeout_at = trio.current_time() + timeout
@@ -196,30 +198,32 @@ class Approvals:
         by: str,
         allow: bool = False,
         notice: str = "",
-        answer: tuple[Entry, Settle] | None = None,
+        answer: tuple[Entry, FinalOutcome] | None = None,
     ) -> None:
         replies = self._closing(request.shown, verdict)
         if notice:
             replies.append(Reply(f"{request.shown.reply}:notice", request.shown.to, notice))
         # The audit log has the approval before the tool can run.
         event, detail = "approved" if allow else "denied", f"{by}, {request.record}"
-        await self._ledger.record_approval(None, replies, event=event, detail=detail, answer=answer)
+        await self._own_store.record_approval(
+            None, replies, event=event, detail=detail, answer=answer
+        )
         await self._tell_agent(request.asked, allow=allow)
         await self._show_next()
 
     async def _take_back(self, shown: Shown, reason: str, record: str) -> None:
         replies = self._closing(shown, f"↩️ Withdrawn: {reason}.")
-        await self._ledger.record_approval(None, replies, event="withdrawn", detail=record)
+        await self._own_store.record_approval(None, replies, event="withdrawn", detail=record)
 
     def _closing(self, shown: Shown, verdict: str) -> list[Reply]:
         """Ends the open request, and returns the edit that says so."""
         self._open, self._timeout_at = None, math.inf
-        self._ledger.change(approval_closed_at=now())
+        self._own_store.change(approval_closed_at=now())
         text = f"{shown.text}\n{verdict}"
         return [Reply(f"{shown.reply}:closed", shown.to, text, replaces=shown.reply)]
 
     async def _tell_agent(self, asked: PermissionAsked, *, allow: bool) -> None:
-        await self._around.agent.mailbox.send(Decide(self._key, asked.request, allow))
+        await self._deps.agent.mailbox.send(Decide(self._key, asked.request, allow))
 
 
 def _as_shown(listing: str) -> str | None:

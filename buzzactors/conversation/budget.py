@@ -7,9 +7,9 @@ from buzzactors.acp.quirks import Quirks
 from buzzactors.base.clock import DAY, now, span
 from buzzactors.base.errors import Misconfigured
 from buzzactors.chat.interface import Reply
-from buzzactors.conversation.ledger import Ledger
+from buzzactors.conversation.conversation_store import ConversationStore
+from buzzactors.conversation.dependencies import Dependencies
 from buzzactors.conversation.options import ConversationOptions
-from buzzactors.conversation.surroundings import Surroundings
 from buzzactors.store import spending
 from buzzactors.store.records import Entry
 
@@ -49,12 +49,12 @@ def trouble(options: ConversationOptions, seen: Metered) -> str:
     return ""
 
 
-async def _used(around: Surroundings, more_tokens: int = 0) -> tuple[float, str]:
+async def _used(deps: Dependencies, more_tokens: int = 0) -> tuple[float, str]:
     """The share that is gone of the tighter budget, and that in words."""
-    dollars, tokens = around.options.daily_budget, around.options.daily_token_budget
+    dollars, tokens = deps.options.daily_budget, deps.options.daily_token_budget
     if not dollars and not tokens:
         return 0, ""
-    spent = await around.store.read(spending.today)
+    spent = await deps.store.read(spending.today)
     spent = attrs.evolve(spent, tokens=spent.tokens + more_tokens)
     return max(
         (spent.cost / dollars, f"${spent.cost:.2f} of ${dollars:.2f}") if dollars else (-1, ""),
@@ -62,66 +62,66 @@ async def _used(around: Surroundings, more_tokens: int = 0) -> tuple[float, str]
     )
 
 
-async def overrun(around: Surroundings, unreported_tokens: int) -> str:
+async def overrun(deps: Dependencies, unreported_tokens: int) -> str:
     """What has been spent, in words, if running turns have to stop."""
-    share, words = await _used(around, unreported_tokens)
+    share, words = await _used(deps, unreported_tokens)
     return words if share >= STOP_AT else ""
 
 
-async def cost_cap(around: Surroundings) -> float:
+async def cost_cap(deps: Dependencies) -> float:
     """For an agent that reports a turn's cost only at its end, but can stop itself."""
-    if not (dollars := around.options.daily_budget):
+    if not (dollars := deps.options.daily_budget):
         return 0
-    return STOP_AT * dollars - min((await around.store.read(spending.today)).cost, dollars)
+    return STOP_AT * dollars - min((await deps.store.read(spending.today)).cost, dollars)
 
 
-async def at_cost_cap(around: Surroundings, ended: Ended) -> Ended:
+async def at_cost_cap(deps: Dependencies, ended: Ended) -> Ended:
     """A session that has been open for days can reach its cap while today has room."""
-    if not around.options.daily_budget:  # The cap is the operator's own.
+    if not deps.options.daily_budget:  # The cap is the operator's own.
         return attrs.evolve(ended, ending=Ending.FAILED)
-    return await _go_on_if_there_is_room(around, ended)
+    return await _go_on_if_there_is_room(deps, ended)
 
 
-async def after_estimate(around: Surroundings, ended: Ended) -> Ended:
+async def after_estimate(deps: Dependencies, ended: Ended) -> Ended:
     """Without a report to correct it, the estimate stands."""
-    return await _go_on_if_there_is_room(around, ended) if ended.usage else ended
+    return await _go_on_if_there_is_room(deps, ended) if ended.usage else ended
 
 
-async def _go_on_if_there_is_room(around: Surroundings, ended: Ended) -> Ended:
-    share, words = await _used(around)
+async def _go_on_if_there_is_room(deps: Dependencies, ended: Ended) -> Ended:
+    share, words = await _used(deps)
     if share < 1:
         return attrs.evolve(ended, ending=Ending.INTERRUPTED)
     return attrs.evolve(ended, ending=Ending.OVER_BUDGET, detail=words)
 
 
-def tell_what_was_metered(around: Surroundings, ended: Ended) -> None:
-    options, usage = around.options, ended.usage or Usage()
+def tell_what_was_metered(deps: Dependencies, ended: Ended) -> None:
+    options, usage = deps.options, ended.usage or Usage()
     if ended.ending is Ending.FINISHED and (options.daily_budget or options.daily_token_budget):
         tokens = bool(usage.input_tokens or usage.output_tokens)
-        around.directory.notify(Metered(cost=usage.cost is not None, tokens=tokens))
+        deps.directory.notify(Metered(cost=usage.cost is not None, tokens=tokens))
 
 
-async def summary(around: Surroundings) -> str:
-    words = (await _used(around))[1]
+async def summary(deps: Dependencies) -> str:
+    words = (await _used(deps))[1]
     return words and f"Today's budget, for all conversations: {words}."
 
 
-async def warn(around: Surroundings, ledger: Ledger, entry: Entry) -> None:
-    share, words = await _used(around)
+async def warn(deps: Dependencies, own_store: ConversationStore, entry: Entry) -> None:
+    share, words = await _used(deps)
     if share >= WARN_AT:
         text = f"⚠️ Today's budget is running out: {words}. Past it, work waits until 00:00 UTC."
-        await ledger.post(Reply(f"budget:{now() // DAY}", entry.message, text))
+        await own_store.post(Reply(f"budget:{now() // DAY}", entry.message, text))
 
 
-async def hold(around: Surroundings, ledger: Ledger, entry: Entry) -> float:
+async def hold(deps: Dependencies, own_store: ConversationStore, entry: Entry) -> float:
     """Returns the seconds for which this work must wait, having told its people."""
-    share, words = await _used(around)
+    share, words = await _used(deps)
     if share < 1:
         return 0
     left = DAY - now() % DAY
     text = (
         f"⏸️ Today's budget is used up ({words}). I will answer here at 00:00 UTC, in {span(left)}."
     )
-    await ledger.post(Reply(f"budget:{now() // DAY}:{entry.message.key}", entry.message, text))
-    await ledger.record("hold", f"the daily budget is used up: {words}")
+    await own_store.post(Reply(f"budget:{now() // DAY}:{entry.message.key}", entry.message, text))
+    await own_store.record("hold", f"the daily budget is used up: {words}")
     return left

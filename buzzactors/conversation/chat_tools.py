@@ -19,7 +19,7 @@ from buzzactors.base.secrets import redact
 from buzzactors.base.text import Json, dig, one_line, to_json, well_formed
 from buzzactors.chat.interface import Reply
 from buzzactors.conversation import workspace
-from buzzactors.conversation.surroundings import Surroundings
+from buzzactors.conversation.dependencies import Dependencies
 from buzzactors.store import inbox, outbox, sessions
 from buzzactors.store.records import Message, chat_of
 
@@ -64,42 +64,42 @@ TOOLS = [
 ]
 
 
-def server_for(around: Surroundings, key: str) -> Json:
+def server_for(deps: Dependencies, key: str) -> Json:
     """The entry for one session's `mcpServers`. Its ticket is good for that conversation alone."""
     pipe = str(Path(__file__).with_name("tools_pipe.py"))
     return {
         "name": "chat",
         "command": sys.executable,
-        "args": ["-I", "-S", pipe, _address(around)],
-        "env": [{"name": "BUZZACTORS_TICKET", "value": _ticket(around, key)}],
+        "args": ["-I", "-S", pipe, _address(deps)],
+        "env": [{"name": "BUZZACTORS_TICKET", "value": _ticket(deps, key)}],
     }
 
 
-def _address(around: Surroundings) -> str:
+def _address(deps: Dependencies) -> str:
     """The name is new at each start, as tickets are, so that nobody can take it first."""
     if _ABSTRACT:
-        return f"@buzzactors-tools-{hashlib.sha256(around.secret).hexdigest()[:32]}"
-    return str(around.store.directory / SOCKET_NAME)
+        return f"@buzzactors-tools-{hashlib.sha256(deps.secret).hexdigest()[:32]}"
+    return str(deps.store.directory / SOCKET_NAME)
 
 
-def _ticket(around: Surroundings, key: str) -> str:
-    return f"{hmac.digest(around.secret, key.encode(), 'sha256').hex()} {key}"
+def _ticket(deps: Dependencies, key: str) -> str:
+    return f"{hmac.digest(deps.secret, key.encode(), 'sha256').hex()} {key}"
 
 
-def chat_tools(around: Surroundings) -> Spec:
+def chat_tools(deps: Dependencies) -> Spec:
     async def run(node: Node) -> None:
         with (
-            unix_socket.listening_without_a_file(_address(around).removeprefix("@"))
+            unix_socket.listening_without_a_file(_address(deps).removeprefix("@"))
             if _ABSTRACT
-            else unix_socket.listening(around.store.directory, SOCKET_NAME)
+            else unix_socket.listening(deps.store.directory, SOCKET_NAME)
         ) as listener:
             node.ready()
-            await trio.serve_listeners(partial(_serve, around), [listener])
+            await trio.serve_listeners(partial(_serve, deps), [listener])
 
     return Spec("tools", run)
 
 
-async def _serve(around: Surroundings, stream: trio.SocketStream) -> None:
+async def _serve(deps: Dependencies, stream: trio.SocketStream) -> None:
     if not unix_socket.is_from_us(stream):
         return
     lines, tools = jsonrpc.Lines(MAX_REQUEST), None
@@ -110,9 +110,9 @@ async def _serve(around: Surroundings, stream: trio.SocketStream) -> None:
                     return
                 if tools is None:
                     key = line.partition(b" ")[2].decode(errors="replace")
-                    if not hmac.compare_digest(line, _ticket(around, key).encode()):
+                    if not hmac.compare_digest(line, _ticket(deps, key).encode()):
                         return
-                    tools = ChatTools(around, key)
+                    tools = ChatTools(deps, key)
                 elif (request := jsonrpc.decode(line)) and {"id", "method"} <= request.keys():
                     await stream.send_all(
                         jsonrpc.encode({"id": request["id"], **await tools.answer(request)})
@@ -121,7 +121,7 @@ async def _serve(around: Surroundings, stream: trio.SocketStream) -> None:
 
 @attrs.frozen
 class ChatTools:
-    around: Surroundings
+    deps: Dependencies
     key: str
 
     async def answer(self, request: Json) -> Json:
@@ -150,7 +150,7 @@ class ChatTools:
         return {"error": {"code": jsonrpc.METHOD_NOT_FOUND, "message": "Method not found"}}
 
     async def _call(self, name: object, arguments: object) -> str:
-        if not (asked := await self.around.store.read(inbox.last_asked, self.key)):
+        if not (asked := await self.deps.store.read(inbox.last_asked, self.key)):
             raise ValueError("nothing has been asked in this conversation")
         reply = Reply(f"tool:{os.urandom(8).hex()}", asked, "", from_agent=True)
         match name, arguments:
@@ -162,22 +162,22 @@ class ChatTools:
                 reply = attrs.evolve(reply, reaction=one_line(emoji, 64))
             case "upload_file", {"path": str(path), **rest}:
                 file = await workspace.read_file(
-                    self.around, workspace.directory(self.around, asked), Path(path)
+                    self.deps, workspace.directory(self.deps, asked), Path(path)
                 )
                 caption = redact(well_formed(str(rest.get("caption") or "")))
                 reply = attrs.evolve(reply, text=caption, files=(file,))
             case _:
                 raise ValueError("no tool takes those arguments")
-        if await self.around.store.read(outbox.depth, self.key) >= MAX_UNDELIVERED:
+        if await self.deps.store.read(outbox.depth, self.key) >= MAX_UNDELIVERED:
             raise ValueError(f"{MAX_UNDELIVERED} posts here are still waiting to be delivered")
-        posts = await self.around.chats[chat_of(self.key)].compose(reply)
-        await self.around.store.write(outbox.add, self.key, reply.id, posts)
+        posts = await self.deps.chats[chat_of(self.key)].compose(reply)
+        await self.deps.store.write(outbox.add, self.key, reply.id, posts)
         return "Done."
 
     async def _history(self, asked: Message, limit: int) -> str:
-        store = self.around.store
+        store = self.deps.store
         session = await store.read(sessions.load, self.key)
-        history = await self.around.chats[chat_of(self.key)].recall(asked, None, lost=True)
+        history = await self.deps.chats[chat_of(self.key)].recall(asked, None, lost=True)
         ids = [said.about or said.id for said in history]
         fit = await store.read(inbox.fit_for_context, ids, "", session.reset_seq)
         shown = [said for said, id in zip(history, ids, strict=True) if id in fit]

@@ -11,10 +11,10 @@ from buzzactors.actors import Mailbox, Node, OverBudget, Spec, Stop
 from buzzactors.base.clock import now
 from buzzactors.conversation import budget
 from buzzactors.conversation.actor import Conversation
-from buzzactors.conversation.ledger import Ledger
+from buzzactors.conversation.conversation_store import ConversationStore
+from buzzactors.conversation.dependencies import Dependencies
+from buzzactors.conversation.retry_policy import FinalOutcome
 from buzzactors.conversation.scheduler import Convicted, Paused, Scheduler, SlotRequest
-from buzzactors.conversation.surroundings import Surroundings
-from buzzactors.conversation.verdicts import Settle
 from buzzactors.store import admission, inbox
 from buzzactors.store.records import Command, InboxChanged, Rescan, chat_of
 
@@ -29,15 +29,15 @@ PARKED = (
 )
 
 
-def conversations(around: Surroundings) -> Spec:
-    around.store.subscribe(InboxChanged, around.directory)
-    return Spec("conversations", lambda node: _Actor(around, node).run(), around.directory, grace=6)
+def conversations(deps: Dependencies) -> Spec:
+    deps.store.subscribe(InboxChanged, deps.directory)
+    return Spec("conversations", lambda node: _Actor(deps, node).run(), deps.directory, grace=6)
 
 
 class _Actor:
-    def __init__(self, around: Surroundings, node: Node) -> None:
-        options, children = around.options, around.agent.options.agents
-        self._around = around
+    def __init__(self, deps: Dependencies, node: Node) -> None:
+        options, children = deps.options, deps.agent.options.agents
+        self._deps = deps
         self._node = node
         self._scheduler = Scheduler(children, options.max_sessions, options.max_concurrent_turns)
         self._capacity = children * options.max_sessions + WAITING_ROOM
@@ -49,31 +49,31 @@ class _Actor:
 
     async def run(self) -> None:
         self._node.children.clear()
-        self._around.directory.notify(Rescan())
+        self._deps.directory.notify(Rescan())
         self._node.ready()
         async with trio.open_nursery() as self._actors:
             while self._mailboxes or not self._stopping:
                 wake_at = min(self._scheduler.next_change(trio.current_time()), self._exit_at())
-                first = await self._around.directory.receive_by(wake_at)
-                for envelope in [first, *self._around.directory.drain()] if first else []:
+                first = await self._deps.directory.receive_by(wake_at)
+                for envelope in [first, *self._deps.directory.drain()] if first else []:
                     await self._handle(envelope.message)
                     envelope.reply()  # any request is a health check
                 self._assign()
                 if trio.current_time() >= self._exit_at():
                     log.info("no work for --exit-after-inactivity seconds")
                     self._last_work = math.inf
-                    self._around.shut_down()
+                    self._deps.shut_down()
 
     async def _handle(self, message: object) -> None:
         match message:
             case InboxChanged(key):
                 self._wake(key)
             case Rescan():
-                for key in await self._around.store.read(inbox.waiting_keys):
+                for key in await self._deps.store.read(inbox.waiting_keys):
                     self._wake(key)
             case SlotRequest() | Paused() | Convicted():
                 if isinstance(message, SlotRequest):
-                    if self._around.chats[chat_of(message.key)].policy.attended and message.turn:
+                    if self._deps.chats[chat_of(message.key)].policy.attended and message.turn:
                         self._last_work = trio.current_time()
                     if message.key not in self._mailboxes:
                         message = SlotRequest(message.key)
@@ -89,7 +89,7 @@ class _Actor:
 
     def _note_metering(self, *, cost: bool, tokens: bool) -> None:
         self._metered = budget.Metered(self._metered.cost or cost, self._metered.tokens or tokens)
-        trouble = budget.trouble(self._around.options, self._metered)
+        trouble = budget.trouble(self._deps.options, self._metered)
         if trouble and trouble != self._node.trouble:
             log.warning("%s", trouble)
         self._node.trouble = trouble
@@ -102,7 +102,7 @@ class _Actor:
         self._node.figures["turns_waiting"] = len(self._scheduler.waiting) + len(self._outside)
 
     def _exit_at(self) -> float:
-        patience = self._around.options.exit_after_inactivity
+        patience = self._deps.options.exit_after_inactivity
         busy = self._scheduler.running or self._scheduler.waiting
         return self._last_work + patience if patience and not busy else math.inf
 
@@ -113,7 +113,7 @@ class _Actor:
     def _wake(self, key: str) -> None:
         if key in self._mailboxes:
             self._tell(key, InboxChanged(key))
-        elif self._stopping or chat_of(key) not in self._around.chats:
+        elif self._stopping or chat_of(key) not in self._deps.chats:
             return
         elif len(self._mailboxes) >= self._capacity:
             self._outside[key] = None
@@ -122,7 +122,7 @@ class _Actor:
             self._mailboxes[key] = mailbox = Mailbox(16)
 
             async def run(node: Node) -> None:
-                await Conversation(key, self._around, mailbox, node).run()
+                await Conversation(key, self._deps, mailbox, node).run()
 
             self._node.children[key] = node = Node(Spec(key, run, mailbox, budget=RESTART_BUDGET))
             self._actors.start_soon(self._host, key, node)
@@ -136,23 +136,25 @@ class _Actor:
         self._node.figures["child_restarts"] = (
             self._node.figures.get("child_restarts", 0) + node.restarts
         )
-        self._around.directory.notify(SlotRequest(key))
+        self._deps.directory.notify(SlotRequest(key))
         if self._outside:
             self._wake(next(iter(self._outside)))
         # A message that came just as the actor ended was told to a mailbox that nobody reads.
-        if await self._around.store.read(inbox.depth, key):
+        if await self._deps.store.read(inbox.depth, key):
             self._wake(key)
 
     async def _park(self, key: str, reason: OverBudget) -> None:
         log.error("parked: %s", reason)
-        ledger = await Ledger.open(self._around.store, self._around.chats[chat_of(key)], key)
-        entries = (await ledger.queue()).commands + await self._around.store.read(
+        own_store = await ConversationStore.open(
+            self._deps.store, self._deps.chats[chat_of(key)], key
+        )
+        entries = (await own_store.queue()).commands + await self._deps.store.read(
             inbox.waiting, key
         )
-        await ledger.settle(entries, Settle("failed", PARKED, str(reason)), "park")
+        await own_store.settle(entries, FinalOutcome("failed", PARKED, str(reason)), "park")
 
     async def _post_late_text(self, late: LateText) -> None:
-        if asked := await self._around.store.read(inbox.last_asked, late.key):
+        if asked := await self._deps.store.read(inbox.last_asked, late.key):
             say = Command("say", late.text)
             message = attrs.evolve(asked, id=f"{asked.id}+{now()}", text="", command=say)
-            await self._around.store.write(admission.admit, [message])
+            await self._deps.store.write(admission.admit, [message])

@@ -7,19 +7,19 @@ import attrs
 from buzzactors.acp.messages import Ended, Ending, Open, Opened
 from buzzactors.actors import ActorDied, Mailbox
 from buzzactors.conversation import budget, chat_tools, workspace
+from buzzactors.conversation.dependencies import Dependencies
 from buzzactors.conversation.options import ChannelOptions
-from buzzactors.conversation.surroundings import Surroundings
 from buzzactors.conversation.turn import AGENT_RESTARTED
 from buzzactors.store.records import Entry, Session, chat_of
 
 
 async def open_session(
-    around: Surroundings, session: Session, work: Sequence[Entry], child: int, caller: Mailbox
+    deps: Dependencies, session: Session, work: Sequence[Entry], child: int, caller: Mailbox
 ) -> Opened | Ended:
     message = work[-1].message
-    chat, options = around.chats[chat_of(session.key)], around.options
+    chat, options = deps.chats[chat_of(session.key)], deps.options
     try:
-        cwd = await workspace.prepare(around, message)
+        cwd = await workspace.prepare(deps, message)
     except workspace.GitFailed as error:
         return Ended(Ending.FAILED, f"its worktree could not be made: {error}")
     briefing, own = (
@@ -33,11 +33,11 @@ async def open_session(
         + (f"[Channel Instructions]\n{own.system_prompt}",) * bool(own.system_prompt),
         mcp_servers=briefing.mcp_servers + options.mcp_servers,
         private_mcp_servers=briefing.private_mcp_servers
-        + (chat_tools.server_for(around, session.key),) * has_tools,
+        + (chat_tools.server_for(deps, session.key),) * has_tools,
         cwd=cwd,
         model=session.model or briefing.model or own.model,
         mode=session.mode,
-        cost_cap=await budget.cost_cap(around),
+        cost_cap=await budget.cost_cap(deps),
     )
     request = Open(
         session.key,
@@ -51,6 +51,6 @@ async def open_session(
         for_guest=not all(entry.message.trusted for entry in work),
     )
     try:
-        return await around.agent.mailbox.ask(request)
+        return await deps.agent.mailbox.ask(request)
     except ActorDied:
         return AGENT_RESTARTED

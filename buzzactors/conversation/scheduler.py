@@ -8,7 +8,7 @@ import math
 import attrs
 
 from buzzactors.conversation.lifecycle import Evict
-from buzzactors.conversation.verdicts import MAX_CRASHES
+from buzzactors.conversation.retry_policy import MAX_CRASHES
 
 # Turns that the child died under this often run one at a time, so that blame lands on one.
 SUSPECT_AT = 2

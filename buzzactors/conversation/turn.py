@@ -15,9 +15,9 @@ from buzzactors.base.text import Json, file_name
 from buzzactors.chat import attachments
 from buzzactors.chat.interface import Chat, Parcel, Policy, Question, Said
 from buzzactors.conversation import handover, workspace
+from buzzactors.conversation.dependencies import Dependencies, TurnReport
+from buzzactors.conversation.retry_policy import MAX_ATTEMPTS
 from buzzactors.conversation.scheduler import SUSPECT_AT
-from buzzactors.conversation.surroundings import Surroundings, TurnReport
-from buzzactors.conversation.verdicts import MAX_ATTEMPTS
 from buzzactors.store import inbox
 from buzzactors.store.inbox import Queue
 from buzzactors.store.records import Entry, Message, Session
@@ -44,7 +44,7 @@ def next_batch(queue: Queue, policy: Policy, *, superseded: bool) -> list[Entry]
 class Turn:
     def __init__(
         self,
-        around: Surroundings,
+        deps: Dependencies,
         chat: Chat,
         entries: Sequence[Entry],
         opened: acp.Opened,
@@ -57,7 +57,7 @@ class Turn:
         self.steerable = opened.steerable
         self.remarks: list[str] = []  # lines that lead its outcome
         self._standing, self._takes_images, self._cwd = opened.standing, opened.takes_images, cwd
-        self._around = around
+        self._deps = deps
         self._chat = chat
         self._key = entries[0].message.key
         self._preparing = trio.CancelScope()
@@ -83,9 +83,7 @@ class Turn:
             with self._preparing:
                 context = await self._context(session)
                 if self._chat.policy.context_limit:
-                    context += await handover.earlier_work(
-                        self._around.store, messages[-1], session
-                    )
+                    context += await handover.earlier_work(self._deps.store, messages[-1], session)
                 parcels = await self._unpack(messages)
                 question = Question(messages, context, self.resumed, superseded, parcels=parcels)
                 wording = await self._chat.word(question)
@@ -111,25 +109,25 @@ class Turn:
 
     async def _refusal_of_guests(self) -> Ended | None:
         try:
-            return await self._around.agent.mailbox.ask(acp.CheckGuests(self._key))
+            return await self._deps.agent.mailbox.ask(acp.CheckGuests(self._key))
         except ActorDied:
             return AGENT_RESTARTED
 
     def report(self, outcome: str, ended: Ended) -> None:
         waited = self.began - self.entries[0].received_at
-        self._around.report(
+        self._deps.report(
             TurnReport(outcome, waited, now() - self.began, ended.usage or acp.Usage())
         )
 
     async def interrupt(self) -> None:
         self.interrupted = True
         self._preparing.cancel()
-        await self._around.agent.mailbox.send(acp.CancelTurn(self._key))
+        await self._deps.agent.mailbox.send(acp.CancelTurn(self._key))
 
     async def stop_over_budget(self, spent: str, *, estimated: bool) -> None:
         self.interrupted = True
         ending = Ending.SEEMS_OVER_BUDGET if estimated else Ending.OVER_BUDGET
-        await self._around.agent.mailbox.send(acp.CancelTurn(self._key, ending, spent))
+        await self._deps.agent.mailbox.send(acp.CancelTurn(self._key, ending, spent))
 
     async def _unpack(self, messages: Sequence[Message]) -> dict[str, Parcel]:
         parcels = {}
@@ -140,7 +138,7 @@ class Turn:
                     message,
                     self._cwd,
                     self._takes_images,
-                    off_limits=workspace.off_limits(self._around),
+                    off_limits=workspace.off_limits(self._deps),
                 )
                 parcels[message.id] = parcel
                 self.remarks += parcel.remarks
@@ -151,7 +149,7 @@ class Turn:
         for uri in ended.links:
             try:
                 path = Path(unquote(urlsplit(uri).path))
-                files.append(await workspace.read_file(self._around, self._cwd, path))
+                files.append(await workspace.read_file(self._deps, self._cwd, path))
             except ValueError as error:
                 self.remarks.append(f"⚠️ Skipped `{file_name(uri)}`: {error}.")
         return attrs.evolve(ended, files=tuple(files))
@@ -159,7 +157,7 @@ class Turn:
     async def steer(self, entries: Sequence[Entry]) -> bool:
         wording = await self._chat.word(Question([e.message for e in entries], steering=True))
         try:
-            joined = not wording.command and await self._around.agent.mailbox.ask(
+            joined = not wording.command and await self._deps.agent.mailbox.ask(
                 acp.Steer(self._key, wording.blocks)
             )
         except ActorDied:
@@ -170,7 +168,7 @@ class Turn:
         return self.steerable
 
     async def _ask(self, session: Session, preface: tuple[Json, ...], prompt: acp.Prompt) -> Ended:
-        agent, initial = self._around.agent.mailbox, self._around.options.initial_message
+        agent, initial = self._deps.agent.mailbox, self._deps.options.initial_message
         if initial and self._chat.policy.attended and not session.turns and not self.resumed:
             ended = await agent.ask(
                 attrs.evolve(prompt, blocks=(*preface, acp.text_block(initial)), command="")
@@ -182,7 +180,7 @@ class Turn:
 
     async def _context(self, session: Session) -> list[Said]:
         """For a new session the conversation so far; later, only what it did not hear."""
-        store, limit = self._around.store, self._chat.policy.context_limit
+        store, limit = self._deps.store, self._chat.policy.context_limit
         newest, unheard = self.entries[-1], None
         if not limit:
             return []

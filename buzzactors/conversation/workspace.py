@@ -17,7 +17,7 @@ from buzzactors.base import guarded_files, secrets
 from buzzactors.base.clock import in_background
 from buzzactors.base.text import file_name, one_line
 from buzzactors.chat.attachments import make_own_folder, own_folder
-from buzzactors.conversation.surroundings import Surroundings
+from buzzactors.conversation.dependencies import Dependencies
 from buzzactors.store import inbox
 from buzzactors.store.records import Message
 
@@ -31,28 +31,28 @@ class GitFailed(Exception):
     pass
 
 
-def off_limits(around: Surroundings) -> tuple[Path, ...]:
+def off_limits(deps: Dependencies) -> tuple[Path, ...]:
     """What we neither read nor write for the agent, even where the hiding is turned off."""
-    return (around.store.directory, *around.agent.hiding.off_limits)
+    return (deps.store.directory, *deps.agent.hiding.off_limits)
 
 
-def directory(around: Surroundings, message: Message) -> Path:
+def directory(deps: Dependencies, message: Message) -> Path:
     """It follows from the key, so every resume gets the same."""
-    base = _base(around, message)
-    if around.options.workspace == "worktree" and message.in_thread:
+    base = _base(deps, message)
+    if deps.options.workspace == "worktree" and message.in_thread:
         name = hashlib.sha256(message.key.encode()).hexdigest()[:12]
-        return own_folder(base, off_limits(around)) / "worktrees" / name
+        return own_folder(base, off_limits(deps)) / "worktrees" / name
     return base
 
 
-async def prepare(around: Surroundings, message: Message) -> Path:
-    base, tree = _base(around, message), directory(around, message)
+async def prepare(deps: Dependencies, message: Message) -> Path:
+    base, tree = _base(deps, message), directory(deps, message)
     if tree != base and not (tree / ".git").exists():
-        git = partial(_git, around.agent.hiding)
+        git = partial(_git, deps.agent.hiding)
         branch = f"buzzactors/{tree.name}"
         known = await git(base, "branch", "--list", branch)
         try:
-            make_own_folder(base, off_limits(around))
+            make_own_folder(base, off_limits(deps))
         except OSError as error:
             raise GitFailed(f"{tree.parent.parent}: {error.strerror}") from None
         # --force, since git may still list a worktree whose folder someone deleted.
@@ -62,14 +62,14 @@ async def prepare(around: Surroundings, message: Message) -> Path:
     return tree
 
 
-async def tidy(around: Surroundings, key: str) -> None:
+async def tidy(deps: Dependencies, key: str) -> None:
     """Remove a thread's worktree if nothing in it exists only there."""
-    if around.options.workspace != "worktree" or not (
-        message := await around.store.read(inbox.last_asked, key)
+    if deps.options.workspace != "worktree" or not (
+        message := await deps.store.read(inbox.last_asked, key)
     ):
         return
-    base, tree = _base(around, message), directory(around, message)
-    git = partial(_git, around.agent.hiding)
+    base, tree = _base(deps, message), directory(deps, message)
+    git = partial(_git, deps.agent.hiding)
     try:
         if tree != base and (tree / ".git").exists():
             changes = await git(
@@ -85,14 +85,14 @@ async def tidy(around: Surroundings, key: str) -> None:
         log.warning("cannot tidy %s: %s", tree, error)
 
 
-async def read_file(around: Surroundings, cwd: Path, path: Path) -> File:
+async def read_file(deps: Dependencies, cwd: Path, path: Path) -> File:
     """A file that the agent wants posted. Raises ValueError with the reason why it may not be."""
 
     def read() -> File:
         real = (cwd / path).resolve()
         if not real.is_relative_to(cwd.resolve()):
             raise ValueError("it is outside the workspace")
-        with guarded_files.open_file(real, off_limits(around)) as file:
+        with guarded_files.open_file(real, off_limits(deps)) as file:
             data = file.read(MAX_FILE_BYTES + 1)
         if not 0 < len(data) <= MAX_FILE_BYTES:
             raise ValueError(f"it is empty, or over {MAX_FILE_BYTES >> 20} MiB")
@@ -111,9 +111,9 @@ async def read_file(around: Surroundings, cwd: Path, path: Path) -> File:
         raise ValueError(f"it cannot be read ({type(error).__name__})") from None
 
 
-def _base(around: Surroundings, message: Message) -> Path:
-    own = around.options.by_channel.get(message.channel)
-    return (own and own.cwd) or around.agent.cwd
+def _base(deps: Dependencies, message: Message) -> Path:
+    own = deps.options.by_channel.get(message.channel)
+    return (own and own.cwd) or deps.agent.cwd
 
 
 async def _git(hiding: Hiding, folder: Path, *args: str) -> str:

@@ -184,13 +184,13 @@ class _Actor:
         return [(p, channel) for p in postings if (channel := await self._channel(p.channel_id))]
 
     async def _amend(self, posting: Posting, channel: Channel) -> None:
-        verdict = await self._gates.judge(posting, channel, edited=True)
-        if not isinstance(verdict, Ignored):
-            arrivals: list[Arrival] = [Edited(posting.id, posting.author.id, verdict.text)]
+        decision = await self._gates.judge(posting, channel, edited=True)
+        if not isinstance(decision, Ignored):
+            arrivals: list[Arrival] = [Edited(posting.id, posting.author.id, decision.text)]
             if await self._store.read(admission.was_unmentioned, posting.id) and not (
-                verdict.terms and verdict.terms.following
+                decision.terms and decision.terms.following
             ):
-                arrivals.append(verdict)
+                arrivals.append(decision)
             await admit(self._store, arrivals)
 
     async def _take(
@@ -204,14 +204,14 @@ class _Actor:
             if channel.is_dm and not self._lively_dms.get(channel.id):
                 await self._store.write(chats.set_note, DM_TOPIC, channel.id, posting.author.id)
                 self._lively_dms.put(channel.id, True, 3600)
-        verdicts = [await self._gates.judge(posting, channel) for posting, channel in new.values()]
-        fates = await admit(self._store, verdicts, late=late)
-        for fate in fates:
-            if isinstance(fate, Ignored) and fate.reason == NOT_ALLOWED:
-                self._listener.react(new[model.Id(fate.id)][1].id, fate.id, "🚫")
+        decisions = [await self._gates.judge(posting, channel) for posting, channel in new.values()]
+        recorded = await admit(self._store, decisions, late=late)
+        for message in recorded:
+            if isinstance(message, Ignored) and message.reason == NOT_ALLOWED:
+                self._listener.react(new[model.Id(message.id)][1].id, message.id, "🚫")
         for id in new:
             self._seen.put(id, True, DAY)
-        return [fate.id for fate in fates]
+        return [message.id for message in recorded]
 
     def _is_unseen(self, posting: Posting) -> bool:
         spoken = posting.type in model.SPOKEN and posting.author.id != self._gates.me

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 import trio
 
 from buzzactors.actors import Node
-from buzzactors.conversation.surroundings import TurnReport
+from buzzactors.conversation.dependencies import TurnReport
 from buzzactors.ops.health import ANSWER_WITHIN, Health
 from buzzactors.store import reports
 

@@ -23,21 +23,23 @@ NO_MENTION = "no mention"
 
 
 def admit(db: Database, arrivals: Sequence[Arrival]) -> list[Message | Ignored]:
-    """Returns the fate of each message that had not been seen before."""
-    fates = []
+    """Returns each message that had not been seen before, as admitted or ignored."""
+    decisions = []
     depths: dict[str, int] = {}
     for arrival in arrivals:
         if isinstance(arrival, Edited | Deleted):
             _amend(db, arrival)
         elif _is_new(db, arrival):
-            fate = _on_its_terms(db, arrival) if isinstance(arrival, Message) else arrival
-            if isinstance(fate, Message):
-                depths[fate.key] = (depths.get(fate.key) or inbox.depth(db, fate.key)) + 1
-                if depths[fate.key] > MAX_WAITING and not fate.command:
-                    fate = attrs.evolve(fate, text="", command=Command("overflow"))
-            _insert(db, fate)
-            fates.append(fate)
-    return fates
+            decision = _on_its_terms(db, arrival) if isinstance(arrival, Message) else arrival
+            if isinstance(decision, Message):
+                depths[decision.key] = (
+                    depths.get(decision.key) or inbox.depth(db, decision.key)
+                ) + 1
+                if depths[decision.key] > MAX_WAITING and not decision.command:
+                    decision = attrs.evolve(decision, text="", command=Command("overflow"))
+            _insert(db, decision)
+            decisions.append(decision)
+    return decisions
 
 
 def bot_turns(db: Database, key: str) -> int:
@@ -106,17 +108,22 @@ def _is_for_us(db: Database, message: Message, following: Following) -> bool:
     return following.involved or is_involved(db, message.key, following.root)
 
 
-def _insert(db: Database, fate: Message | Ignored) -> None:
+def _insert(db: Database, decision: Message | Ignored) -> None:
     row: tuple[object, ...]
-    if isinstance(fate, Ignored):
-        row = ("ignored", fate.reason, False, None)
+    if isinstance(decision, Ignored):
+        row = ("ignored", decision.reason, False, None)
     else:
-        row = ("waiting", "", bool(fate.command and fate.command.urgent), records.dump(fate))
-        db.announce(InboxChanged(fate.key))
+        row = (
+            "waiting",
+            "",
+            bool(decision.command and decision.command.urgent),
+            records.dump(decision),
+        )
+        db.announce(InboxChanged(decision.key))
     db.execute(
         "INSERT INTO inbox (id, key, received_at, from_bot, state, reason, urgent, body) "
         "VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
-        (fate.id, fate.key, now(), fate.from_bot, *row),
+        (decision.id, decision.key, now(), decision.from_bot, *row),
     )
 
 

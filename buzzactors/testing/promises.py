@@ -9,7 +9,7 @@ from typing import Any
 
 import attrs
 
-from buzzactors.conversation.verdicts import MAX_CRASHES
+from buzzactors.conversation.retry_policy import MAX_CRASHES
 from buzzactors.testing.harness import Harness
 from buzzactors.testing.sides import Place, Sent, Side
 

@@ -57,7 +57,7 @@ class Retry:
 
 
 @attrs.frozen
-class Settle:
+class FinalOutcome:
     state: str
     text: str
     reason: str = ""
@@ -65,13 +65,13 @@ class Settle:
     public: bool = False  # everyone in the conversation must see it, not only a control's sender
 
 
-def verdict(ended: Ended, *, crashes: int, failures: int) -> Retry | Settle:
+def next_step(ended: Ended, *, crashes: int, failures: int) -> Retry | FinalOutcome:
     """The counts include this attempt."""
     match ended.ending:
         case Ending.FINISHED if ended.text or ended.files:
-            return Settle("answered", ended.text)
+            return FinalOutcome("answered", ended.text)
         case Ending.NOT_FOR_GUESTS:  # The detail names paths and settings, and is the operator's.
-            return Settle("failed", NOT_FOR_GUESTS, f"guests are not served: {ended.detail}")
+            return FinalOutcome("failed", NOT_FOR_GUESTS, f"guests are not served: {ended.detail}")
         case Ending.CANCELLED:
             return Retry()  # whatever asked for the cancel decides what becomes of the messages
         case Ending.CRASHED if crashes < MAX_CRASHES:
@@ -84,7 +84,7 @@ def verdict(ended: Ended, *, crashes: int, failures: int) -> Retry | Settle:
             return Retry(backoff(failures, first=1))
     notice = _NOTICES[ended.ending].format(detail=ended.detail.rstrip("."))
     text = "\n\n".join(filter(None, [_closed(ended.text), f"⚠️ {notice}"]))
-    return Settle("failed", text, notice.partition(". ")[0])
+    return FinalOutcome("failed", text, notice.partition(". ")[0])
 
 
 def _closed(partial: str) -> str:

@@ -12,7 +12,7 @@ from buzzactors.base.secrets import redact
 from buzzactors.base.text import Json
 from buzzactors.chat.interface import Chat, Reply
 from buzzactors.conversation import handover
-from buzzactors.conversation.verdicts import EXPIRED, Settle
+from buzzactors.conversation.retry_policy import EXPIRED, FinalOutcome
 from buzzactors.store import approvals, inbox, outbox, sessions, turns
 from buzzactors.store.actor import Store
 from buzzactors.store.inbox import Queue
@@ -22,7 +22,7 @@ from buzzactors.store.turns import Outcome
 log = logging.getLogger(__name__)
 
 
-class Ledger:
+class ConversationStore:
     """Each method that changes something is atomic, and leaves one line in the audit log."""
 
     def __init__(self, store: Store, chat: Chat, session: Session) -> None:
@@ -32,7 +32,7 @@ class Ledger:
         self._queue: Queue | None = None
 
     @classmethod
-    async def open(cls, store: Store, chat: Chat, key: str) -> "Ledger":
+    async def open(cls, store: Store, chat: Chat, key: str) -> "ConversationStore":
         return cls(store, chat, await store.read(sessions.load, key))
 
     def change(self, **changes: Any) -> None:
@@ -64,7 +64,11 @@ class Ledger:
         log.info("%s %s", event, detail)
 
     async def settle(
-        self, entries: Sequence[Entry], how: Settle, event: str = "", ended: Ended | None = None
+        self,
+        entries: Sequence[Entry],
+        how: FinalOutcome,
+        event: str = "",
+        ended: Ended | None = None,
     ) -> None:
         """Give messages their outcome: for a turn under its newest, else once in each place."""
         await self._finish(
@@ -77,7 +81,7 @@ class Ledger:
             await self._store.write_lazily(inbox.add_work, {e.message.root for e in entries}, work)
 
     async def _outcomes(
-        self, entries: Sequence[Entry], how: Settle, ended: Ended | None
+        self, entries: Sequence[Entry], how: FinalOutcome, ended: Ended | None
     ) -> list[Outcome]:
         groups: dict[str, list[Entry]] = {}
         for entry in entries:
@@ -144,7 +148,7 @@ class Ledger:
         *,
         event: str,
         detail: str,
-        answer: tuple[Entry, Settle] | None = None,
+        answer: tuple[Entry, FinalOutcome] | None = None,
     ) -> None:
         """A request is opened, or with None closed, together with its posts and its answer."""
         outcomes = []

@@ -22,7 +22,7 @@ class TurnReport:
 
 
 @attrs.frozen
-class Surroundings:
+class Dependencies:
     options: ConversationOptions
     store: Store
     agent: Agent
