@@ -111,7 +111,7 @@ class Service:
         if options := self._settings.buzz:
             chats.append(
                 buzz := Buzz(
-                    options, self._settings.etiquette, self.store, self._world.network, agent
+                    options, self._settings.reply_policy, self.store, self._world.network, agent
                 )
             )
             if options.heartbeat_interval:
@@ -122,7 +122,7 @@ class Service:
                 )
         if discord := self._settings.discord:
             chats.append(
-                Discord(discord, self._settings.etiquette, self.store, self._world.network)
+                Discord(discord, self._settings.reply_policy, self.store, self._world.network)
             )
         return chats
 

@@ -8,7 +8,7 @@ import pytest
 import trio
 
 from buzzactors.acp import quirks
-from buzzactors.buzz import briefing, nip44, prompt
+from buzzactors.buzz import nip44, prompt, session_setup
 from buzzactors.buzz.events import Kind
 from buzzactors.buzz.origin import Origin
 from tests.helpers import failing, offer_settings
@@ -25,7 +25,7 @@ async def remember(harness, text):
     await harness.bot.publish(Kind.ENGRAM, [["p", harness.owner.public], ["d", d]], sealed)
 
 
-async def test_standing_text_leads_only_the_first_prompt(harness):
+async def test_system_prompt_leads_only_the_first_prompt(harness):
     room = await harness.channel()
     await harness.owner.set_name("Ada")
     await remember(harness, "I like plums.")
@@ -64,7 +64,7 @@ async def test_standing_text_leads_only_the_first_prompt(harness):
         ("goose", 1, "_goose/unstable/session/system-prompt/set", ["text"]),
     ],
 )
-async def test_agents_with_a_place_for_standing_text_get_it_there_again_on_a_restore(
+async def test_agents_with_a_place_for_system_prompt_get_it_there_again_on_a_restore(
     harness, name, version, method, path
 ):
     async def accept(_):
@@ -183,5 +183,5 @@ async def test_fault_14_the_mcp_server_gets_the_key_only_when_it_is_shared(harne
 
 def test_a_title_loses_its_channel_first():
     origin = Origin("", 9, [], "", "", "", "c" * 100, "stream", "")
-    assert briefing.title(" Mo\x07\n bot ", origin) == "Mo bot · #" + "c" * 70
-    assert briefing.title("m" * 100, origin) == "m" * 80
+    assert session_setup.title(" Mo\x07\n bot ", origin) == "Mo bot · #" + "c" * 70
+    assert session_setup.title("m" * 100, origin) == "m" * 80

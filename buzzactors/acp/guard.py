@@ -96,7 +96,7 @@ class Guard:
         # A session keeps the hooks that it opened with, so a missing one stays missing.
         if self._without_hook:
             return self._without_hook
-        offered, cwd = self._config.for_guests, self._request.briefing.cwd
+        offered, cwd = self._config.for_guests, self._request.setup.cwd
         clearance = await self._guests.clearance(self._child, offered, cwd)
         if clearance.obstacle and self._child.quirks.needs_our_hook:
             self._without_hook = clearance

@@ -77,11 +77,11 @@ class Ended:
 
 
 @attrs.frozen
-class Briefing:
+class SessionSetup:
     """What a chat has to say about a session before it opens."""
 
     title: str = ""
-    standing: tuple[str, ...] = ()  # sections of the text that holds for the whole session
+    system_prompt: tuple[str, ...] = ()  # sections of the text that holds for the whole session
     mcp_servers: tuple[Json, ...] = ()
     private_mcp_servers: tuple[
         Json, ...
@@ -105,7 +105,7 @@ class Choices:
 class Opened:
     session_id: str
     is_new: bool
-    standing: tuple[str, ...]  # what the agent could not take in advance, for the first prompt
+    system_prompt: tuple[str, ...]  # what the agent could not take in advance, for the first prompt
     steerable: bool = False
     takes_images: bool = False
     starting_mode: str = ""
@@ -118,7 +118,7 @@ class Open(Request[Opened | Ended]):
     key: str
     child: int
     caller: Mailbox
-    briefing: Briefing
+    setup: SessionSetup
     session_id: str | None
     wipe: bool = False
     cut_off: bool = False

@@ -31,7 +31,7 @@ class Opening:
         self._request = request
         self._deps = deps
         self._agent_id = openclaw.agent_id(deps.options.agent_args)
-        self._cwd = request.briefing.cwd or cwd
+        self._cwd = request.setup.cwd or cwd
         self._cost_in_doubt = False
 
     async def run(self) -> tuple[Session, m.Opened]:
@@ -51,14 +51,14 @@ class Opening:
             await self._ask_for_cost(id)
         child.trace("session_resolved", request.key, {"sessionId": id, "isNewSession": is_new})
         captured = {name: result.get(name) for name in ("configOptions", "modes", "models")}
-        chosen = {"sessionId": id, "modelOverridden": bool(request.briefing.model)}
+        chosen = {"sessionId": id, "modelOverridden": bool(request.setup.model)}
         child.trace("session_config_captured", request.key, captured | chosen)
-        delivered = await self._deliver_standing_text(id)
-        standing = () if delivered else request.briefing.standing
+        delivered = await self._deliver_system_prompt(id)
+        system_prompt = () if delivered else request.setup.system_prompt
         return session, m.Opened(
             session.stored_id,
             is_new,
-            standing,
+            system_prompt,
             child.takes_steering or child.quirks.steers_by_run_id,
             child.can("promptCapabilities", "image"),
             starting_mode=starting_mode,
@@ -194,20 +194,20 @@ class Opening:
         return id
 
     def _params(self, stored_id: str) -> Json:
-        briefing, child = self._request.briefing, self._child
+        setup, child = self._request.setup, self._child
         meta: Json = {}
-        if briefing.keyed and self._agent_id:
+        if setup.keyed and self._agent_id:
             meta["sessionKey"] = f"agent:{self._agent_id}:{self._request.key}"
         elif child.quirks.has_gateway and not self._agent_id:
             meta["sessionKey"] = openclaw.key_of(stored_id)
-        if briefing.title:
-            meta["sessionTitle"] = briefing.title
+        if setup.title:
+            meta["sessionTitle"] = setup.title
         if child.quirks.takes_claude_options and (options := self._claude_options()):
             meta["claudeCode"] = {"options": options}
         if stored_id and self._cost_in_doubt:
             meta.setdefault("claudeCode", {})["emitRawSDKMessages"] = [{"type": "result"}]
-        private = () if child.quirks.pools_mcp_servers else briefing.private_mcp_servers
-        by_name = {server["name"]: server for server in briefing.mcp_servers + private}
+        private = () if child.quirks.pools_mcp_servers else setup.private_mcp_servers
+        by_name = {server["name"]: server for server in setup.mcp_servers + private}
         servers = [
             server
             for server in by_name.values()
@@ -215,29 +215,34 @@ class Opening:
             and ("type" not in server or child.can("mcpCapabilities", server["type"]))
         ]
         params: Json = {"cwd": str(self._cwd), "mcpServers": servers, "_meta": meta}
-        if briefing.standing and child.quirks.standing_text_in == "meta":
-            meta["systemPrompt"] = {"append": self._standing_text()}
-        elif briefing.standing and child.quirks.standing_text_in == "parameter":
-            params["systemPrompt"] = self._standing_text()
+        if setup.system_prompt and child.quirks.system_prompt_in == "meta":
+            meta["systemPrompt"] = {"append": self._system_prompt_text()}
+        elif setup.system_prompt and child.quirks.system_prompt_in == "parameter":
+            params["systemPrompt"] = self._system_prompt_text()
         return params
 
     def _claude_options(self) -> Json:
         options: Json = {}
-        if cap := self._request.briefing.cost_cap:
+        if cap := self._request.setup.cost_cap:
             options["maxBudgetUsd"] = cap
         # Its asking mode alone runs reads, and whatever its settings allow.
         if self._deps.asks_about_all(for_guest=self._request.for_guest):
             options["settings"] = {"permissions": {"ask": ["*"]}}
         return options
 
-    def _standing_text(self) -> str:
+    def _system_prompt_text(self) -> str:
         workspace = f"[Workspace]\nYour working directory is {self._cwd}."
-        return "\n\n".join((workspace, *self._request.briefing.standing))
+        return "\n\n".join((workspace, *self._request.setup.system_prompt))
 
-    async def _deliver_standing_text(self, id: str) -> bool:
-        where = self._child.quirks.standing_text_in
-        if where == "goose-request" and self._request.briefing.standing:
-            params = {"sessionId": id, "mode": "set", "key": "buzz", "text": self._standing_text()}
+    async def _deliver_system_prompt(self, id: str) -> bool:
+        where = self._child.quirks.system_prompt_in
+        if where == "goose-request" and self._request.setup.system_prompt:
+            params = {
+                "sessionId": id,
+                "mode": "set",
+                "key": "buzz",
+                "text": self._system_prompt_text(),
+            }
             method = "_goose/unstable/session/system-prompt/set"
             try:
                 await self._child.request(method, params, self._request.key, SHORT_TIMEOUT)
@@ -246,18 +251,18 @@ class Opening:
         return bool(where)
 
     async def _configure(self, session: Session, starting_mode: str) -> None:
-        options, briefing = self._deps.options, self._request.briefing
-        model = briefing.model or options.model
+        options, setup = self._deps.options, self._request.setup
+        model = setup.model or options.model
         for category, value in (("model", model), ("thought_level", options.effort_level)):
             choices = await session.config.choose(category, value)
             if value and not (choices and value in choices.offered):
                 log.warning(
                     "the agent offers no %s %s", category, value, extra={"key": session.key}
                 )
-        if briefing.mode and not options.permission_mode:
-            choices = await session.config.choose("agent", briefing.mode)
-            choices = choices or await session.config.choose("mode", briefing.mode)
-            if choices and choices.current == briefing.mode:
+        if setup.mode and not options.permission_mode:
+            choices = await session.config.choose("agent", setup.mode)
+            choices = choices or await session.config.choose("mode", setup.mode)
+            if choices and choices.current == setup.mode:
                 return
         child, guests = self._child, self._deps.admits_guests
         mode = modes.usual(

@@ -57,7 +57,7 @@ class Quirks:
     # Its error for an unknown session says nothing, so only its list can tell.
     list_tells_if_gone: bool = False
     steers_by_run_id: bool = False
-    standing_text_in: str = ""
+    system_prompt_in: str = ""
     # The modes in which it asks before it acts. These are Claude's, Codex's and goose's names.
     asking_modes: tuple[str, ...] = ("default", "read-only", "approve")
     # Even there it runs reads unasked, unless our hook holds them up.
@@ -101,9 +101,9 @@ _BY_NAME = {
         pools_mcp_servers=True,
         no_tokens="reports the tokens of only a turn's last model call",
     ),
-    "goose": Quirks(standing_text_in="goose-request", steers_by_run_id=True),
+    "goose": Quirks(system_prompt_in="goose-request", steers_by_run_id=True),
     "@agentclientprotocol/claude-agent-acp": Quirks(
-        standing_text_in="meta",
+        system_prompt_in="meta",
         takes_claude_options=True,
         reads_mentioned_files=True,
         reports_each_model_call=True,
@@ -138,8 +138,8 @@ _NAME_BY_COMMAND = {
 
 def of(agent_name: str, protocol_version: int) -> Quirks:
     quirks = _BY_NAME.get(agent_name.lower(), Quirks())
-    if protocol_version >= 2 and not quirks.standing_text_in:
-        return attrs.evolve(quirks, standing_text_in="parameter")
+    if protocol_version >= 2 and not quirks.system_prompt_in:
+        return attrs.evolve(quirks, system_prompt_in="parameter")
     return quirks
 
 

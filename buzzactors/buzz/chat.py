@@ -5,13 +5,13 @@ from functools import partial
 
 import attrs
 
-from buzzactors.acp.messages import Briefing, Trace
+from buzzactors.acp.messages import SessionSetup, Trace
 from buzzactors.actors import Mailbox, Spec
 from buzzactors.base.network import Network
 from buzzactors.base.text import Json
 from buzzactors.base.visible import inline_code
 from buzzactors.buzz import keys, media, prompt
-from buzzactors.buzz.briefing import Briefer
+from buzzactors.buzz.context import fetch_history
 from buzzactors.buzz.events import Event
 from buzzactors.buzz.listener import Listener
 from buzzactors.buzz.observer import MODEL_TOPIC, Observer
@@ -19,11 +19,19 @@ from buzzactors.buzz.options import BuzzOptions
 from buzzactors.buzz.origin import Origin
 from buzzactors.buzz.people import People
 from buzzactors.buzz.posting import Poster
-from buzzactors.buzz.recall import recall
 from buzzactors.buzz.relay import Relay
+from buzzactors.buzz.session_setup import SetupBuilder
 from buzzactors.buzz.signals import BuzzSignals
-from buzzactors.chat.intake import Etiquette
-from buzzactors.chat.interface import Chat, Delivery, Policy, Question, Reply, Said, Wording
+from buzzactors.chat.intake import ReplyPolicy
+from buzzactors.chat.interface import (
+    BuiltPrompt,
+    Chat,
+    Delivery,
+    HistoryMessage,
+    Policy,
+    PromptInput,
+    Reply,
+)
 from buzzactors.chat.signals import signals_actor
 from buzzactors.store import chats
 from buzzactors.store.actor import Store
@@ -36,7 +44,7 @@ class Buzz(Chat):
     def __init__(
         self,
         options: BuzzOptions,
-        etiquette: Etiquette,
+        reply_policy: ReplyPolicy,
         store: Store,
         network: Network,
         agent: Mailbox,
@@ -54,9 +62,9 @@ class Buzz(Chat):
         self._store = store
         self._relay = relay = Relay(options.relay_url, options.keys, options.auth_tag, network)
         self._people = People(relay)
-        self.briefer = Briefer(options, relay)
+        self.setup_builder = SetupBuilder(options, relay)
         self._poster = Poster(options, relay, self._people, store)
-        self._listener = Listener(options, etiquette, relay, self._people, store, self._overhear)
+        self._listener = Listener(options, reply_policy, relay, self._people, store, self._overhear)
         self._observer = Observer(options, relay, store, agent) if self.wants_traces else None
 
     def links(self) -> list[Spec]:
@@ -68,23 +76,23 @@ class Buzz(Chat):
     def listeners(self) -> list[Spec]:
         return [self._listener.spec(), *([self._observer.spec()] if self._observer else [])]
 
-    async def brief(self, message: Message) -> Briefing:
+    async def session_setup(self, message: Message) -> SessionSetup:
         origin = Origin.of(message)
-        briefing = await self.briefer.brief(origin)
+        setup = await self.setup_builder.build(origin)
         if self._observer and (
             model := await self._store.read(chats.note, MODEL_TOPIC, origin.channel)
         ):
-            return attrs.evolve(briefing, model=model)
-        return briefing
+            return attrs.evolve(setup, model=model)
+        return setup
 
-    async def recall(
+    async def fetch_history(
         self, message: Message, ids: Sequence[str] | None, *, lost: bool
-    ) -> list[Said]:
+    ) -> list[HistoryMessage]:
         origin = Origin.of(message)
         if lost and message.in_thread and not origin.root:  # It is its own thread's root.
             origin = attrs.evolve(origin, root=origin.event_id)
         if origin.root or origin.is_dm or lost:
-            return await recall(self._relay, origin, ids)
+            return await fetch_history(self._relay, origin, ids)
         return []
 
     async def name_author(self, message: Message) -> str:
@@ -95,10 +103,10 @@ class Buzz(Chat):
     async def fetch(self, message: Message, attachment: Attachment) -> bytes:
         return await media.download(self._relay, attachment)
 
-    async def word(self, question: Question) -> Wording:
-        names = await self._people.names(prompt.people_in(question))
-        return prompt.word(
-            question, names, self.policy.context_limit, has_cli=self.options.share_key
+    async def build_prompt(self, prompt_input: PromptInput) -> BuiltPrompt:
+        names = await self._people.names(prompt.people_in(prompt_input))
+        return prompt.build_prompt(
+            prompt_input, names, self.policy.context_limit, has_cli=self.options.share_key
         )
 
     async def compose(self, reply: Reply) -> list[Json]:
@@ -112,6 +120,6 @@ class Buzz(Chat):
             self._observer.trace(trace)
 
     def _overhear(self, event: Event) -> None:
-        self.briefer.overhear(event)
+        self.setup_builder.overhear(event)
         if self._observer:
             self._observer.overhear(event)

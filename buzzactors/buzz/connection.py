@@ -23,7 +23,7 @@ ANSWER_TIMEOUT = 2  # HTTP is tried next, so there is no reason to wait long
 SEND_TIMEOUT = 3
 SUBSCRIBE_TIMEOUT = 10
 MAX_UNREAD = 16 * 2**20  # characters of live events; a sweep finds what is dropped beyond it
-MAX_GLANCE = 2000
+MAX_QUERIED = 2000
 
 
 class LoginRefused(NetworkError):
@@ -106,9 +106,9 @@ class Connection:
         self.subscriptions.discard(id)
         await self._send(["CLOSE", id])
 
-    async def glance(self, filters: Sequence[Json]) -> list[object]:
+    async def query_over_socket(self, filters: Sequence[Json]) -> list[object]:
         """Stored events. An empty result proves nothing: a database error looks the same."""
-        id = f"glance-{next(self._numbers)}"
+        id = f"query-{next(self._numbers)}"
         found: list[object] = []
         try:
             await self._request(id, filters, found, ANSWER_TIMEOUT)
@@ -170,7 +170,7 @@ class Connection:
                 self._hand_over(id, event, len(text))
             case ["EVENT", str(id), event]:
                 found = self._awaiting_end[id].message if id in self._awaiting_end else None
-                if found is not None and len(found) < MAX_GLANCE:
+                if found is not None and len(found) < MAX_QUERIED:
                     found.append(event)
             case ["OK", str(id), bool(accepted), *words]:
                 self._acknowledged(id, accepted, one_line(str(words[0]), 200) if words else "")

@@ -13,11 +13,12 @@ from buzzactors.buzz.lookups import Lookups, NeedsLookup
 from buzzactors.buzz.options import BuzzOptions
 from buzzactors.buzz.origin import Origin
 from buzzactors.buzz.rules import FilterFailed
-from buzzactors.chat.intake import Etiquette
+from buzzactors.chat.intake import ReplyPolicy
 from buzzactors.store import admission, inbox, sessions
 from buzzactors.store.actor import Store
 from buzzactors.store.admission import NO_MENTION
 from buzzactors.store.records import (
+    AdmissionConditions,
     Arrival,
     Command,
     Deleted,
@@ -25,7 +26,6 @@ from buzzactors.store.records import (
     Following,
     Ignored,
     Message,
-    Terms,
 )
 
 MAX_BOT_TURNS = 10
@@ -44,7 +44,7 @@ class Gates:
     def __init__(
         self,
         options: BuzzOptions,
-        etiquette: Etiquette,
+        reply_policy: ReplyPolicy,
         lookups: Lookups,
         store: Store,
         first_start: int,
@@ -54,7 +54,7 @@ class Gates:
         self._options = options
         self._me = options.keys.public
         self._rules = options.active_rules
-        self._etiquette = etiquette
+        self._reply_policy = reply_policy
         self._lookups = lookups
         self._first_start = first_start
         self._store = store
@@ -130,7 +130,7 @@ class Gates:
             return control
         # A reply tags the author of its parent, who is then the one addressed.
         for_nobody = set(event.values("p")) <= {author}
-        may_follow = self._etiquette.follow_threads and bool(origin.root) and for_nobody
+        may_follow = self._reply_policy.follow_threads and bool(origin.root) and for_nobody
         try:
             tag, follows = self._matching_rule(event, channel, addressed, may_follow)
             trusted = self._trust(author, channel)
@@ -140,8 +140,8 @@ class Gates:
             return await self._ignored(
                 message, channel, "the conversation is busy, and --dedup is drop", True
             )
-        terms = Terms(
-            self._etiquette.max_bot_turns or MAX_BOT_TURNS,
+        terms = AdmissionConditions(
+            self._reply_policy.max_bot_turns or MAX_BOT_TURNS,
             Following(root=origin.root) if follows else None,
             edited,
         )
@@ -175,7 +175,7 @@ class Gates:
         try:
             from_bot = self._is_bot(message.author, channel)
         except NeedsLookup:
-            follows = self._etiquette.follow_threads and message.in_thread
+            follows = self._reply_policy.follow_threads and message.in_thread
             if follows or await self._store.read(admission.bot_turns, message.key) > 0:
                 raise
             from_bot = False

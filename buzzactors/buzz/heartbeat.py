@@ -4,13 +4,21 @@ from collections.abc import Callable
 
 import trio
 
-from buzzactors.acp.messages import Briefing, Trace, text_block
+from buzzactors.acp.messages import SessionSetup, Trace, text_block
 from buzzactors.actors import Node, Spec
 from buzzactors.base.clock import iso, now
 from buzzactors.base.text import Json
 from buzzactors.buzz.chat import Buzz
 from buzzactors.chat.intake import admit
-from buzzactors.chat.interface import Chat, Delivered, Delivery, Policy, Question, Reply, Wording
+from buzzactors.chat.interface import (
+    BuiltPrompt,
+    Chat,
+    Delivered,
+    Delivery,
+    Policy,
+    PromptInput,
+    Reply,
+)
 from buzzactors.store import inbox
 from buzzactors.store.actor import Store
 from buzzactors.store.records import Message, Post
@@ -47,12 +55,12 @@ class Heartbeat(Chat):
                 beat = Message(f"heartbeat-{now()}", self.name, "", text, now(), "", trusted=True)
                 await admit(self._store, [beat])
 
-    async def brief(self, message: Message) -> Briefing:
-        return await self._buzz.briefer.brief(None)
+    async def session_setup(self, message: Message) -> SessionSetup:
+        return await self._buzz.setup_builder.build(None)
 
-    async def word(self, question: Question) -> Wording:
+    async def build_prompt(self, prompt_input: PromptInput) -> BuiltPrompt:
         text = f"[Heartbeat]\nTime: {iso(now())}\nNobody will read your answer.\n"
-        return Wording((text_block(text + question.messages[-1].text),))
+        return BuiltPrompt((text_block(text + prompt_input.messages[-1].text),))
 
     async def compose(self, reply: Reply) -> list[Json]:
         return []

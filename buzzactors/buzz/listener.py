@@ -27,7 +27,7 @@ from buzzactors.buzz.origin import keys_in
 from buzzactors.buzz.people import People
 from buzzactors.buzz.relay import Relay
 from buzzactors.buzz.subscriptions import Subscriptions
-from buzzactors.chat.intake import Etiquette
+from buzzactors.chat.intake import ReplyPolicy
 from buzzactors.chat.interface import Rejected, Unavailable
 from buzzactors.store import chats, inbox
 from buzzactors.store.actor import Store
@@ -47,13 +47,13 @@ MAX_REPLAY = 900
 _MEMBERSHIP = (Kind.MEMBER_ADDED, Kind.MEMBER_REMOVED)
 _DESCRIPTIONS = (Kind.CHANNEL, Kind.MEMBERS)
 _ANYWHERE = Channel("", "", "")
-_STANDING = (Kind.CANVAS, Kind.HUDDLE_INSTRUCTIONS)
+_IN_SYSTEM_PROMPT = (Kind.CANVAS, Kind.HUDDLE_INSTRUCTIONS)
 
 
 @attrs.frozen
 class Listener:
     options: BuzzOptions
-    etiquette: Etiquette
+    reply_policy: ReplyPolicy
     relay: Relay
     people: People
     store: Store
@@ -85,7 +85,7 @@ class _Actor:
         self._read_until = position.read_until or self._first_start
         listener, lookups = self._listener, Lookups(self._relay, self._listener.people)
         self._gates = Gates(
-            listener.options, listener.etiquette, lookups, self._store, self._first_start
+            listener.options, listener.reply_policy, lookups, self._store, self._first_start
         )
         self._intake = Intake(self._gates, lookups, self._store)
         async with trio.open_nursery() as tasks:
@@ -107,7 +107,7 @@ class _Actor:
             self._node.state = self._node.trouble = "catching up"
 
     async def _listen(self, connection: Connection) -> None:
-        kinds = sorted({*self._gates.kinds, *_DESCRIPTIONS, *_STANDING})
+        kinds = sorted({*self._gates.kinds, *_DESCRIPTIONS, *_IN_SYSTEM_PROMPT})
         self._subscriptions = Subscriptions(connection, kinds, groups_work=self._groups_work)
         self._connection, self._listening_since = connection, now()
         self._channels, self._held = {}, []

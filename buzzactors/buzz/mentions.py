@@ -25,7 +25,7 @@ async def members_by_name(relay: Relay, people: People, channel: str, text: str)
     names: dict[str, str] = {}
     if "@" in text and _AT.search(_CODE.sub(" ", text)):
         with trio.move_on_after(TIMEOUT), suppress(Unavailable, Rejected):
-            lists = await relay.glance({"kinds": [Kind.MEMBERS], "#d": [channel]})
+            lists = await relay.query_over_socket({"kinds": [Kind.MEMBERS], "#d": [channel]})
             members = [
                 key for event in lists[-1:] for key in event.values("p") if keys.is_hex_id(key)
             ]

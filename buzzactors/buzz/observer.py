@@ -93,7 +93,7 @@ class Observer:
                 await self._has_news.wait()
             if self._relay.can_spare():
                 sealed = nip44.encrypt(self._key, self._telemetry.next_frame())
-                await self._relay.whisper(events.sign(me, Kind.OBSERVER, tags, sealed))
+                await self._relay.publish_best_effort(events.sign(me, Kind.OBSERVER, tags, sealed))
             await trio.sleep(FRAME_EVERY)
 
     async def _show_life(self) -> None:

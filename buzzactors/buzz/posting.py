@@ -185,7 +185,7 @@ class Poster:
         me, answer = self._relay.keys.public, " ".join(reply.ended.text.split())
         wanted = {"kinds": list(SPEECH_KINDS), "authors": [me], "#h": [origin.channel]}
         with trio.move_on_after(3), suppress(Unavailable, Rejected):
-            for event in await self._relay.glance(
+            for event in await self._relay.query_over_socket(
                 wanted | {"since": int(reply.began), "limit": 100}
             ):
                 here = event.thread_root in (origin.anchor, origin.root, origin.event_id)

@@ -9,7 +9,7 @@ from buzzactors.base.text import one_line, to_json
 from buzzactors.buzz import keys
 from buzzactors.buzz.gates import without_leading_mentions
 from buzzactors.buzz.origin import Origin
-from buzzactors.chat.interface import Question, Said, Wording
+from buzzactors.chat.interface import BuiltPrompt, HistoryMessage, PromptInput
 from buzzactors.chat.wording import continuation_note
 from buzzactors.store.records import Message
 
@@ -34,26 +34,36 @@ def quoted(text: str) -> str:
     return _LOOKS_LIKE_OURS.sub(r"\\", text)
 
 
-def people_in(question: Question) -> list[str]:
-    named = [key for message in question.messages for key in _mentions(Origin.of(message))]
-    return [*(m.author for m in question.messages), *(s.author for s in question.context), *named]
+def people_in(prompt_input: PromptInput) -> list[str]:
+    named = [key for message in prompt_input.messages for key in _mentions(Origin.of(message))]
+    return [
+        *(m.author for m in prompt_input.messages),
+        *(s.author for s in prompt_input.context),
+        *named,
+    ]
 
 
-def word(question: Question, names: Mapping[str, str], limit: int, *, has_cli: bool) -> Wording:
-    newest = question.messages[-1]
-    sections = [] if question.steering else [_context(Origin.of(newest), has_cli=has_cli)]
-    if question.context:
-        sections.append(_earlier(question.context, Origin.of(newest), names, limit))
-    if note := continuation_note(question):
-        sections.append(f"[Interrupted]\n{note}" if question.resumed else note)
-    sections.append(_events(question.messages, names))
+def build_prompt(
+    prompt_input: PromptInput, names: Mapping[str, str], limit: int, *, has_cli: bool
+) -> BuiltPrompt:
+    newest = prompt_input.messages[-1]
+    sections = [] if prompt_input.steering else [_context(Origin.of(newest), has_cli=has_cli)]
+    if prompt_input.context:
+        sections.append(_earlier(prompt_input.context, Origin.of(newest), names, limit))
+    if note := continuation_note(prompt_input):
+        sections.append(f"[Interrupted]\n{note}" if prompt_input.resumed else note)
+    sections.append(_events(prompt_input.messages, names))
     command = without_leading_mentions(newest.text, tuple(names.values()))
     # Commands can change the agent's permissions, and would run twice if repeated after a crash.
-    meant = len(question.messages) == 1 and newest.trusted and not question.resumed
-    enclosed = [b for parcel in question.parcels.values() for b in (*parcel.before, *parcel.after)]
+    meant = len(prompt_input.messages) == 1 and newest.trusted and not prompt_input.resumed
+    enclosed = [
+        b
+        for attached in prompt_input.attachment_blocks.values()
+        for b in (*attached.before, *attached.after)
+    ]
     enclosed = [b | {"text": quoted(b["text"])} if "text" in b else b for b in enclosed]
     *context, asked = map(text_block, sections)
-    return Wording(
+    return BuiltPrompt(
         (*context, asked, *enclosed), command if meant and _SLASH_COMMAND.match(command) else ""
     )
 
@@ -78,7 +88,9 @@ def _context(origin: Origin, *, has_cli: bool) -> str:
     return "\n".join(lines)
 
 
-def _earlier(context: Sequence[Said], origin: Origin, names: Mapping[str, str], limit: int) -> str:
+def _earlier(
+    context: Sequence[HistoryMessage], origin: Origin, names: Mapping[str, str], limit: int
+) -> str:
     ours = [said for said in context if said.about][-1:]
     kept = {said.id for said in (*context[-limit:], *ours)} | {origin.root}
     shown = [said for said in context if said.id in kept]

@@ -79,7 +79,7 @@ class Relay:
             self._cosmetics_paid_until = paid_until
         return paid_until <= now
 
-    async def whisper(self, event: Event) -> bool:
+    async def publish_best_effort(self, event: Event) -> bool:
         """Publish over the socket alone. Returns False if it is worth another try."""
         if not (connection := self._unlimited_connection()):
             return False
@@ -101,12 +101,12 @@ class Relay:
         """Valid events, oldest first. Here an empty result does mean that there are none."""
         return events.parse_all(await self.query_raw(*filters))
 
-    async def glance(self, *filters: Json) -> list[Event]:
+    async def query_over_socket(self, *filters: Json) -> list[Event]:
         """A cheaper query, for when a missing event is no disaster."""
         connection = self._connection
         if connection and trio.current_time() >= connection.requests_limited_until:
             with suppress(Unavailable):
-                return events.parse_all(await connection.glance(filters))
+                return events.parse_all(await connection.query_over_socket(filters))
         return await self.query(*filters)
 
     async def info(self) -> Json:

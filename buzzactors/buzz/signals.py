@@ -97,7 +97,7 @@ class BuzzSignals(Signals):
         event = events.sign(self._relay.keys, kind, [*tags, ["nonce", repr(now())]], text)
         self._shown[name] = event.id
         await self._store.write(chats.set_note, _TOPIC, name, event.id)
-        await self._relay.whisper(event)
+        await self._relay.publish_best_effort(event)
         return True
 
     async def _show_status(self, entry: Entry, text: str) -> None:
@@ -127,4 +127,6 @@ class BuzzSignals(Signals):
                 await self._whisper(Kind.TYPING, Origin.of(entry.message).reply_tags)
 
     async def _whisper(self, kind: int, tags: list[list[str]], text: str = "") -> bool:
-        return await self._relay.whisper(events.sign(self._relay.keys, kind, tags, text))
+        return await self._relay.publish_best_effort(
+            events.sign(self._relay.keys, kind, tags, text)
+        )

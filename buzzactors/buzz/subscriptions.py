@@ -10,7 +10,7 @@ from buzzactors.buzz.channels import in_groups
 from buzzactors.buzz.connection import Connection
 from buzzactors.chat.interface import Rejected, Unavailable
 
-MAX_SUBSCRIPTIONS = 900  # of the relay's 1024; glances need the rest
+MAX_SUBSCRIPTIONS = 900  # of the relay's 1024; queries need the rest
 SINGLES_PER_SECOND = 4  # of the relay's 10 frames
 
 

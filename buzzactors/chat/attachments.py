@@ -15,7 +15,7 @@ from buzzactors.base import guarded_files
 from buzzactors.base.clock import backoff, in_background
 from buzzactors.base.guarded_files import real_path
 from buzzactors.base.text import Json, fenced, file_name
-from buzzactors.chat.interface import Chat, Parcel, Rejected, Unavailable
+from buzzactors.chat.interface import AttachmentBlocks, Chat, Rejected, Unavailable
 from buzzactors.store.records import Attachment, Message
 
 OUR_FOLDER = ".buzzactors"
@@ -29,7 +29,7 @@ _IMAGES = {"image/png": "PNG", "image/jpeg": "JPEG", "image/gif": "GIF", "image/
 
 async def unpack(
     chat: Chat, message: Message, cwd: Path, takes_images: bool, *, off_limits: Collection[Path]
-) -> Parcel:
+) -> AttachmentBlocks:
     before: list[Json] = []
     after: list[Json] = []
     remarks: list[str] = []
@@ -41,7 +41,7 @@ async def unpack(
                 raise Rejected(f"a message may have {MAX_ATTACHMENTS} attachments")
             data = await _fetch(chat, message, attachment)
             if attachment.mime.startswith("audio/") and (
-                heard := await chat.hear(attachment, data)
+                heard := await chat.transcribe(attachment, data)
             ):
                 before[:0], remarks = heard.before, [*remarks, *heard.remarks]
             elif takes_images and (
@@ -62,7 +62,7 @@ async def unpack(
             reason = error.strerror if isinstance(error, OSError) else error
             remarks.append(f"⚠️ Skipped `{name}`: {reason}.")
             after.append(text_block(f"The attachment {name} could not be passed on: {reason}."))
-    return Parcel(tuple(before), tuple(after), tuple(remarks))
+    return AttachmentBlocks(tuple(before), tuple(after), tuple(remarks))
 
 
 def own_folder(cwd: Path, off_limits: Collection[Path]) -> Path:

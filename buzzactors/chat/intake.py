@@ -17,7 +17,7 @@ ROWS_AT_A_TIME = 200
 
 
 @attrs.frozen
-class Etiquette:
+class ReplyPolicy:
     """Settings for when to speak, on any chat."""
 
     follow_threads: bool = setting(

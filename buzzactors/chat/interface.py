@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import attrs
 
-from buzzactors.acp.messages import Briefing, Choices, Ended, File, Progress, Trace
+from buzzactors.acp.messages import Choices, Ended, File, Progress, SessionSetup, Trace
 from buzzactors.actors import Spec
 from buzzactors.base.clock import iso
 from buzzactors.base.text import Json
@@ -13,7 +13,7 @@ from buzzactors.store.records import Attachment, Message, Post, Session
 
 
 @attrs.frozen
-class Said:
+class HistoryMessage:
     """An earlier message, as context."""
 
     id: str
@@ -28,7 +28,7 @@ class Said:
 
 
 @attrs.frozen
-class Parcel:
+class AttachmentBlocks:
     """A message's attachments, as the agent gets them."""
 
     before: tuple[Json, ...] = ()  # blocks that lead its text
@@ -37,19 +37,21 @@ class Parcel:
 
 
 @attrs.frozen
-class Question:
+class PromptInput:
     """All that goes into one prompt."""
 
     messages: Sequence[Message]
-    context: Sequence[Said] = ()
+    context: Sequence[HistoryMessage] = ()
     resumed: int = 0  # so many of the first messages were in a turn that did not finish
     superseded: bool = False  # that turn was cancelled for the later ones, not by a crash
     steering: bool = False  # they join a turn that is running
-    parcels: Mapping[str, Parcel] = attrs.field(factory=dict)  # by message, if it has any
+    attachment_blocks: Mapping[str, AttachmentBlocks] = attrs.field(
+        factory=dict
+    )  # by message, if it has any
 
 
 @attrs.frozen
-class Wording:
+class BuiltPrompt:
     blocks: tuple[Json, ...]
     command: str = ""  # a slash command for the agent itself
 
@@ -139,12 +141,12 @@ class Chat(ABC):
         """Its actors that start once conversations can run. They write to the inbox."""
 
     @abstractmethod
-    async def brief(self, message: Message) -> Briefing:
+    async def session_setup(self, message: Message) -> SessionSetup:
         """Describe the session of this message's conversation."""
 
-    async def recall(
+    async def fetch_history(
         self, message: Message, ids: Sequence[str] | None, *, lost: bool
-    ) -> list[Said]:
+    ) -> list[HistoryMessage]:
         """Those messages, or with None the conversation so far; oldest first. Never raises.
 
         `lost` says that the conversation had a session, which the agent no longer has.
@@ -159,12 +161,12 @@ class Chat(ABC):
         """At most its stated size, from the chat's own hosts. Raises Unavailable or Rejected."""
         raise Rejected("this chat has no files")
 
-    async def hear(self, attachment: Attachment, audio: bytes) -> Parcel | None:
+    async def transcribe(self, attachment: Attachment, audio: bytes) -> AttachmentBlocks | None:
         """A voice message as text, if the chat is set up for that."""
         return None
 
     @abstractmethod
-    async def word(self, question: Question) -> Wording: ...
+    async def build_prompt(self, prompt_input: PromptInput) -> BuiltPrompt: ...
 
     @abstractmethod
     async def compose(self, reply: Reply) -> list[Json]:

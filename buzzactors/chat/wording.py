@@ -1,9 +1,9 @@
 """Words that every chat's prompts share."""
 
-from buzzactors.chat.interface import Question
+from buzzactors.chat.interface import PromptInput
 
 
-def continuation_note(question: Question) -> str:
+def continuation_note(question: PromptInput) -> str:
     """What the agent must know when these messages do not simply start a turn."""
     if question.steering:
         return "This arrived while you were working. Take it into account, and answer it as well."

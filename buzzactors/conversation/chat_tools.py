@@ -177,7 +177,7 @@ class ChatTools:
     async def _history(self, asked: Message, limit: int) -> str:
         store = self.deps.store
         session = await store.read(sessions.load, self.key)
-        history = await self.deps.chats[chat_of(self.key)].recall(asked, None, lost=True)
+        history = await self.deps.chats[chat_of(self.key)].fetch_history(asked, None, lost=True)
         ids = [said.about or said.id for said in history]
         fit = await store.read(inbox.fit_for_context, ids, "", session.reset_seq)
         shown = [said for said, id in zip(history, ids, strict=True) if id in fit]

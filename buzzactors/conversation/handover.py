@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from buzzactors.acp.messages import Ended, Tool
 from buzzactors.base.secrets import redact
-from buzzactors.chat.interface import Said
+from buzzactors.chat.interface import HistoryMessage
 from buzzactors.store import inbox, sessions
 from buzzactors.store.actor import Store
 from buzzactors.store.records import Message, Session
@@ -25,14 +25,16 @@ def work_done(ended: Ended, last: Message) -> str:
     return redact("\n".join(parts))
 
 
-async def earlier_work(store: Store, message: Message, session: Session) -> list[Said]:
+async def earlier_work(store: Store, message: Message, session: Session) -> list[HistoryMessage]:
     """As context for a thread's first turn."""
     if session.turns or session.reset_seq or not message.parent_key:
         return []
     root = await store.read(inbox.message, message.place)
     if not root or not root.work:
         return []
-    return [Said(f"{root.id}:work", "", root.work[-MAX_WORK:], root.sent_at, about=root.id)]
+    return [
+        HistoryMessage(f"{root.id}:work", "", root.work[-MAX_WORK:], root.sent_at, about=root.id)
+    ]
 
 
 async def inherited_model(store: Store, message: Message, session: Session) -> str:

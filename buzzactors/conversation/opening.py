@@ -22,20 +22,20 @@ async def open_session(
         cwd = await workspace.prepare(deps, message)
     except workspace.GitFailed as error:
         return Ended(Ending.FAILED, f"its worktree could not be made: {error}")
-    briefing, own = (
-        await chat.brief(message),
+    setup, own = (
+        await chat.session_setup(message),
         options.by_channel.get(message.channel, ChannelOptions()),
     )
     has_tools = chat.policy.attended and not options.no_chat_tools
-    briefing = attrs.evolve(
-        briefing,
-        standing=briefing.standing
+    setup = attrs.evolve(
+        setup,
+        system_prompt=setup.system_prompt
         + (f"[Channel Instructions]\n{own.system_prompt}",) * bool(own.system_prompt),
-        mcp_servers=briefing.mcp_servers + options.mcp_servers,
-        private_mcp_servers=briefing.private_mcp_servers
+        mcp_servers=setup.mcp_servers + options.mcp_servers,
+        private_mcp_servers=setup.private_mcp_servers
         + (chat_tools.server_for(deps, session.key),) * has_tools,
         cwd=cwd,
-        model=session.model or briefing.model or own.model,
+        model=session.model or setup.model or own.model,
         mode=session.mode,
         cost_cap=await budget.cost_cap(deps),
     )
@@ -43,7 +43,7 @@ async def open_session(
         session.key,
         child,
         caller,
-        briefing,
+        setup,
         session.session_id,
         session.wipe,
         session.cut_off,

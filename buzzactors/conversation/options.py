@@ -21,7 +21,7 @@ class ChannelOptions:
 
     cwd: Path | None = setting(None, s.directory, "The agent's working directory.")
     model: str = setting("", s.text, "In place of --model.")
-    system_prompt: str = setting("", s.text, "Added to the standing text.")
+    system_prompt: str = setting("", s.text, "Added to the system prompt.")
 
 
 @attrs.frozen

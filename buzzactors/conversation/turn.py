@@ -13,7 +13,7 @@ from buzzactors.actors import ActorDied
 from buzzactors.base.clock import now
 from buzzactors.base.text import Json, file_name
 from buzzactors.chat import attachments
-from buzzactors.chat.interface import Chat, Parcel, Policy, Question, Said
+from buzzactors.chat.interface import AttachmentBlocks, Chat, HistoryMessage, Policy, PromptInput
 from buzzactors.conversation import handover, workspace
 from buzzactors.conversation.dependencies import Dependencies, TurnReport
 from buzzactors.conversation.retry_policy import MAX_ATTEMPTS
@@ -56,7 +56,11 @@ class Turn:
         self.interrupted = False
         self.steerable = opened.steerable
         self.remarks: list[str] = []  # lines that lead its outcome
-        self._standing, self._takes_images, self._cwd = opened.standing, opened.takes_images, cwd
+        self._system_prompt, self._takes_images, self._cwd = (
+            opened.system_prompt,
+            opened.takes_images,
+            cwd,
+        )
         self._deps = deps
         self._chat = chat
         self._key = entries[0].message.key
@@ -84,16 +88,18 @@ class Turn:
                 context = await self._context(session)
                 if self._chat.policy.context_limit:
                     context += await handover.earlier_work(self._deps.store, messages[-1], session)
-                parcels = await self._unpack(messages)
-                question = Question(messages, context, self.resumed, superseded, parcels=parcels)
-                wording = await self._chat.word(question)
+                attachment_blocks = await self._unpack(messages)
+                prompt_input = PromptInput(
+                    messages, context, self.resumed, superseded, attachment_blocks=attachment_blocks
+                )
+                built = await self._chat.build_prompt(prompt_input)
             ended = Ended(Ending.CANCELLED)
             if not self.interrupted:
-                preface = () if session.turns else tuple(map(acp.text_block, self._standing))
+                preface = () if session.turns else tuple(map(acp.text_block, self._system_prompt))
                 ended = await self._ask(
                     session,
                     preface,
-                    acp.Prompt(self._key, wording.blocks, wording.command, guest=not self.trusted),
+                    acp.Prompt(self._key, built.blocks, built.command, guest=not self.trusted),
                 )
         except ActorDied:
             ended = AGENT_RESTARTED
@@ -129,20 +135,20 @@ class Turn:
         ending = Ending.SEEMS_OVER_BUDGET if estimated else Ending.OVER_BUDGET
         await self._deps.agent.mailbox.send(acp.CancelTurn(self._key, ending, spent))
 
-    async def _unpack(self, messages: Sequence[Message]) -> dict[str, Parcel]:
-        parcels = {}
+    async def _unpack(self, messages: Sequence[Message]) -> dict[str, AttachmentBlocks]:
+        attachment_blocks = {}
         for message in messages:
             if message.attachments:
-                parcel = await attachments.unpack(
+                blocks = await attachments.unpack(
                     self._chat,
                     message,
                     self._cwd,
                     self._takes_images,
                     off_limits=workspace.off_limits(self._deps),
                 )
-                parcels[message.id] = parcel
-                self.remarks += parcel.remarks
-        return parcels
+                attachment_blocks[message.id] = blocks
+                self.remarks += blocks.remarks
+        return attachment_blocks
 
     async def _with_linked_files(self, ended: Ended) -> Ended:
         files = list(ended.files)
@@ -155,10 +161,12 @@ class Turn:
         return attrs.evolve(ended, files=tuple(files))
 
     async def steer(self, entries: Sequence[Entry]) -> bool:
-        wording = await self._chat.word(Question([e.message for e in entries], steering=True))
+        built = await self._chat.build_prompt(
+            PromptInput([e.message for e in entries], steering=True)
+        )
         try:
-            joined = not wording.command and await self._deps.agent.mailbox.ask(
-                acp.Steer(self._key, wording.blocks)
+            joined = not built.command and await self._deps.agent.mailbox.ask(
+                acp.Steer(self._key, built.blocks)
             )
         except ActorDied:
             joined = False
@@ -178,7 +186,7 @@ class Turn:
             preface = ()
         return await agent.ask(attrs.evolve(prompt, blocks=(*preface, *prompt.blocks)))
 
-    async def _context(self, session: Session) -> list[Said]:
+    async def _context(self, session: Session) -> list[HistoryMessage]:
         """For a new session the conversation so far; later, only what it did not hear."""
         store, limit = self._deps.store, self._chat.policy.context_limit
         newest, unheard = self.entries[-1], None
@@ -189,7 +197,9 @@ class Turn:
             unheard = await store.read(inbox.overheard, self._key, after, newest.seq, limit)
             if not unheard:
                 return []
-        if not (history := await self._chat.recall(newest.message, unheard, lost=session.expired)):
+        if not (
+            history := await self._chat.fetch_history(newest.message, unheard, lost=session.expired)
+        ):
             return []
         ids = [said.about or said.id for said in history]
         fit = await store.read(inbox.fit_for_context, ids, self._key, session.reset_seq)

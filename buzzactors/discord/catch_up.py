@@ -29,7 +29,7 @@ class History:
     async def guilds(self) -> list[str]:
         ids: list[str] = []
         while page := objects(
-            await self.rest.patiently(
+            await self.rest.call_with_retry(
                 "GET", "/users/@me/guilds?limit=200&after={}", (ids or ["0"])[-1]
             )
         ):
@@ -44,9 +44,9 @@ class History:
         for guild in guilds:
             with suppress(Rejected):  # we have left it
                 found += model.parse_all(
-                    await self.rest.patiently("GET", "/guilds/{}/channels", guild), Channel
+                    await self.rest.call_with_retry("GET", "/guilds/{}/channels", guild), Channel
                 )
-                threads = await self.rest.patiently("GET", "/guilds/{}/threads/active", guild)
+                threads = await self.rest.call_with_retry("GET", "/guilds/{}/threads/active", guild)
                 found += model.parse_all(dig(threads, "threads"), Channel)
         return found
 
@@ -55,7 +55,7 @@ class History:
         before = ""
         with suppress(Rejected):
             while channel.type in (0, 5, 15, 16):
-                page = await self.rest.patiently(
+                page = await self.rest.call_with_retry(
                     "GET",
                     f"/channels/{{}}/threads/archived/public?limit={PAGE}{before}",
                     channel.id,
@@ -80,7 +80,7 @@ class History:
         for user in dict.fromkeys((*self.access.owners, *self.access.allowed_users)):
             if user not in known.values():
                 with suppress(Rejected):
-                    answer = await self.rest.patiently(
+                    answer = await self.rest.call_with_retry(
                         "POST", "/users/@me/channels", body={"recipient_id": user}
                     )
                     if channel := model.parse(answer, Channel):
@@ -96,7 +96,7 @@ class History:
     ) -> int:
         """Hands over its later messages, oldest first. Returns the highest id read."""
         while channel.has_messages and int(channel.last_message_id or 0) > after:
-            page = await self.rest.patiently(
+            page = await self.rest.call_with_retry(
                 "GET", f"/channels/{{}}/messages?after={after}&limit={PAGE}", channel.id
             )
             postings = sorted(model.parse_all(page, Posting), key=lambda posting: int(posting.id))

@@ -4,23 +4,23 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
-from buzzactors.acp.messages import Briefing
+from buzzactors.acp.messages import SessionSetup
 from buzzactors.actors import Spec
 from buzzactors.base.network import Network
 from buzzactors.base.text import Json
 from buzzactors.base.visible import inline_code
-from buzzactors.chat.intake import Etiquette
+from buzzactors.chat.intake import ReplyPolicy
 from buzzactors.chat.interface import (
+    AttachmentBlocks,
+    BuiltPrompt,
     Chat,
     Delivery,
-    Parcel,
+    HistoryMessage,
     Policy,
-    Question,
+    PromptInput,
     Rejected,
     Reply,
-    Said,
     Unavailable,
-    Wording,
 )
 from buzzactors.chat.signals import signals_actor
 from buzzactors.discord import media, model, prompt, rendering
@@ -31,7 +31,7 @@ from buzzactors.discord.model import Origin, Posting
 from buzzactors.discord.options import DiscordOptions
 from buzzactors.discord.posting import Poster
 from buzzactors.discord.rest import Rest
-from buzzactors.discord.signals import DiscordSignals, Hints
+from buzzactors.discord.signals import DiscordSignals, PendingReactions
 from buzzactors.discord.writer import Writer
 from buzzactors.store.actor import Store
 from buzzactors.store.records import Attachment, Message, Post
@@ -44,7 +44,7 @@ class Discord(Chat):
     identity = ""  # known once the listener has logged in
 
     def __init__(
-        self, options: DiscordOptions, etiquette: Etiquette, store: Store, network: Network
+        self, options: DiscordOptions, reply_policy: ReplyPolicy, store: Store, network: Network
     ) -> None:
         super().__init__()
         access = options.access
@@ -60,12 +60,17 @@ class Discord(Chat):
         )
         self._options, self._store = options, store
         self._rest = rest = Rest(access.api_url, access.bot_token, network)
-        self._hints, writer = Hints(options.reactions), Writer(rest)
+        self._pending_reactions, writer = PendingReactions(options.reactions), Writer(rest)
         drafts = Drafts(writer, store)
-        self._poster = Poster(options, writer, drafts, store, self._hints.finished)
-        self._signals = partial(DiscordSignals, writer, drafts, store, self._hints)
+        self._poster = Poster(options, writer, drafts, store, self._pending_reactions.finished)
+        self._signals = partial(DiscordSignals, writer, drafts, store, self._pending_reactions)
         self._listener = Listener(
-            options, etiquette, rest, store, self._hints.react, self._hints.saw_bot_in
+            options,
+            reply_policy,
+            rest,
+            store,
+            self._pending_reactions.react,
+            self._pending_reactions.saw_bot_in,
         )
 
     def links(self) -> list[Spec]:
@@ -78,12 +83,12 @@ class Discord(Chat):
             *[Scheduler(self._options, self._rest, self._store).spec()] * scheduled,
         ]
 
-    async def brief(self, message: Message) -> Briefing:
-        return Briefing()
+    async def session_setup(self, message: Message) -> SessionSetup:
+        return SessionSetup()
 
-    async def recall(
+    async def fetch_history(
         self, message: Message, ids: Sequence[str] | None, *, lost: bool
-    ) -> list[Said]:
+    ) -> list[HistoryMessage]:
         """OpenAB shows the agent no history, so we do only in place of a session that is gone."""
         thread, postings = Origin.of(message).thread, []
         if not lost:
@@ -104,7 +109,7 @@ class Discord(Chat):
             asked = asked if ours else posting.id
             if posting.type in model.SPOKEN and posting.content not in ("", rendering.PLACEHOLDER):
                 said.append(
-                    Said(
+                    HistoryMessage(
                         posting.id,
                         posting.author.username,
                         posting.content,
@@ -120,10 +125,10 @@ class Discord(Chat):
 
     async def fetch(self, message: Message, attachment: Attachment) -> bytes:
         if attachment.mime.startswith("audio/") and not self._options.stt.enabled:
-            self._hints.react(Origin.of(message).channel, message.id, "🎤")
+            self._pending_reactions.react(Origin.of(message).channel, message.id, "🎤")
         return await media.download(self._rest, Origin.of(message), attachment)
 
-    async def hear(self, attachment: Attachment, audio: bytes) -> Parcel | None:
+    async def transcribe(self, attachment: Attachment, audio: bytes) -> AttachmentBlocks | None:
         stt = self._options.stt
         return (
             await media.transcribe(stt, self._rest.network, attachment, audio)
@@ -131,8 +136,8 @@ class Discord(Chat):
             else None
         )
 
-    async def word(self, question: Question) -> Wording:
-        return prompt.word(question)
+    async def build_prompt(self, prompt_input: PromptInput) -> BuiltPrompt:
+        return prompt.build_prompt(prompt_input)
 
     async def compose(self, reply: Reply) -> list[Json]:
         return self._poster.compose(reply)

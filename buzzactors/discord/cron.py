@@ -69,7 +69,7 @@ class Scheduler:
             with trio.fail_after(55):
                 id = str(
                     (
-                        await self.rest.patiently(
+                        await self.rest.call_with_retry(
                             "POST", "/channels/{}/messages", channel, body=body
                         )
                     )["id"]

@@ -7,7 +7,7 @@ import attrs
 
 from buzzactors.base.cache import Cache
 from buzzactors.base.clock import iso, now
-from buzzactors.chat.intake import Etiquette
+from buzzactors.chat.intake import ReplyPolicy
 from buzzactors.chat.interface import Rejected
 from buzzactors.discord import model
 from buzzactors.discord.model import Channel, Origin, Posting
@@ -16,7 +16,7 @@ from buzzactors.discord.rest import Rest
 from buzzactors.store import admission
 from buzzactors.store.actor import Store
 from buzzactors.store.admission import NO_MENTION
-from buzzactors.store.records import Attachment, Following, Ignored, Message, Terms
+from buzzactors.store.records import AdmissionConditions, Attachment, Following, Ignored, Message
 
 NOT_ALLOWED = "its author is not in discord.allowed_users"
 HISTORY_FRESH_FOR = 4 * 3600
@@ -55,7 +55,7 @@ def sender_context(
 @attrs.frozen
 class Gates:
     access: Access
-    etiquette: Etiquette
+    reply_policy: ReplyPolicy
     rest: Rest
     store: Store
     me: str
@@ -113,7 +113,7 @@ class Gates:
             at=sent_at,
         )
         origin = Origin(channel.id, posting.id, thread, thread_name(text) * opens_thread, sender)
-        limit = self.etiquette.max_bot_turns or min(access.max_bot_turns, MOST_BOT_TURNS)
+        limit = self.reply_policy.max_bot_turns or min(access.max_bot_turns, MOST_BOT_TURNS)
         return Message(
             posting.id,
             key,
@@ -134,7 +134,7 @@ class Gates:
                 Attachment(a.filename, (a.content_type or "").partition(";")[0], a.size, a.url)
                 for a in posting.attachments
             ),
-            terms=Terms(limit, following, edited),
+            terms=AdmissionConditions(limit, following, edited),
             detail=origin.to_json(),
         )
 
@@ -161,7 +161,7 @@ class Gates:
 
     async def _following(self, posting: Posting, channel: Channel) -> Following | None:
         """The terms on which a message without a mention may still be for us."""
-        mode, polite = self.access.allow_user_messages, self.etiquette.follow_threads
+        mode, polite = self.access.allow_user_messages, self.reply_policy.follow_threads
         if not channel.is_thread or (mode == "mentions" and not polite):
             return None
         if polite and (
@@ -184,7 +184,7 @@ class Gates:
         if (company := self._company.get(thread.id)) is None:
             authors = []
             with suppress(Rejected):
-                page = await self.rest.patiently(
+                page = await self.rest.call_with_retry(
                     "GET", "/channels/{}/messages?before={}&limit=100", thread.id, before.id
                 )
                 authors = [posting.author for posting in model.parse_all(page, Posting)]

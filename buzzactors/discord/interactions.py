@@ -81,7 +81,7 @@ class Interactions:
             {"name": name, "description": text, "type": 1} for name, (text, _) in COMMANDS.items()
         ]
         try:
-            await self.gates.rest.patiently(
+            await self.gates.rest.call_with_retry(
                 "PUT", "/applications/{}/commands", application, body=listed
             )
         except Rejected as refusal:

@@ -14,7 +14,7 @@ from buzzactors.base.cache import Cache
 from buzzactors.base.clock import DAY, now
 from buzzactors.base.errors import Fatal
 from buzzactors.base.text import Json, dig
-from buzzactors.chat.intake import Etiquette, admit
+from buzzactors.chat.intake import ReplyPolicy, admit
 from buzzactors.chat.interface import Rejected, Unavailable
 from buzzactors.discord import model
 from buzzactors.discord.catch_up import DM_TOPIC, History
@@ -42,7 +42,7 @@ MAX_UNREAD = 5000  # a sweep finds the messages that are dropped beyond it
 @attrs.frozen
 class Listener:
     options: DiscordOptions
-    etiquette: Etiquette
+    reply_policy: ReplyPolicy
     rest: Rest
     store: Store
     react: Callable[[str, str, str], None]  # channel, message, emoji
@@ -79,7 +79,7 @@ class _Actor:
             listener = self._listener
             self._gates = Gates(
                 listener.options.access,
-                listener.etiquette,
+                listener.reply_policy,
                 self._rest,
                 self._store,
                 me,
@@ -109,7 +109,7 @@ class _Actor:
     async def _log_in(self, *, first_time: bool) -> str:
         try:
             if not first_time or await self._is_in_outage():
-                await self._rest.patiently("GET", "/users/@me")
+                await self._rest.call_with_retry("GET", "/users/@me")
             me = await self._rest.me()
         except (Unavailable, Rejected) as error:
             kind = Fatal if first_time else ExternalFailure
@@ -226,7 +226,7 @@ class _Actor:
             with suppress(Rejected):
                 self._learn(
                     model.parse_all(
-                        [await self._rest.patiently("GET", "/channels/{}", id)], Channel
+                        [await self._rest.call_with_retry("GET", "/channels/{}", id)], Channel
                     )
                 )
         return self._channels.get(id)

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 from buzzactors.acp.messages import text_block
 from buzzactors.base.network import Network, NetworkError, TooLarge, multipart
 from buzzactors.base.text import dig, file_name, one_line, well_formed
-from buzzactors.chat.interface import Parcel, Rejected, Unavailable
+from buzzactors.chat.interface import AttachmentBlocks, Rejected, Unavailable
 from buzzactors.discord import model
 from buzzactors.discord.model import Origin, Posting
 from buzzactors.discord.options import Speech
@@ -56,7 +56,9 @@ async def _get(rest: Rest, url: str, size: int) -> bytes:
     return answer.body
 
 
-async def transcribe(stt: Speech, network: Network, attachment: Attachment, audio: bytes) -> Parcel:
+async def transcribe(
+    stt: Speech, network: Network, attachment: Attachment, audio: bytes
+) -> AttachmentBlocks:
     text = None
     if len(audio) <= MAX_AUDIO:
         file = (file_name(attachment.name), attachment.mime, audio)
@@ -68,6 +70,8 @@ async def transcribe(stt: Speech, network: Network, attachment: Attachment, audi
             text = dig(json.loads(answer.body), "text") if answer.status == 200 else None
     if not isinstance(text, str):
         failed = text_block("[A voice message could not be transcribed.]")
-        return Parcel((failed,), remarks=("> 🎤 (transcription failed)",))
+        return AttachmentBlocks((failed,), remarks=("> 🎤 (transcription failed)",))
     heard = text_block(f"[Voice message transcript]: {well_formed(text)}")
-    return Parcel((heard,), remarks=(f"> 🎤 {one_line(text, 1500)}",) * stt.echo_transcript)
+    return AttachmentBlocks(
+        (heard,), remarks=(f"> 🎤 {one_line(text, 1500)}",) * stt.echo_transcript
+    )

@@ -5,7 +5,7 @@ import re
 
 from buzzactors.acp.messages import text_block
 from buzzactors.base.text import Json
-from buzzactors.chat.interface import Parcel, Question, Wording
+from buzzactors.chat.interface import AttachmentBlocks, BuiltPrompt, PromptInput
 from buzzactors.chat.wording import continuation_note
 from buzzactors.discord.model import Origin
 
@@ -20,19 +20,23 @@ def escaped(text: str) -> str:
     return _OUR_TAGS.sub("&lt;", text)
 
 
-def word(question: Question) -> Wording:
+def build_prompt(prompt_input: PromptInput) -> BuiltPrompt:
     blocks = []
-    if question.context:
-        said = [one.to_json() for one in question.context[-CONTEXT_LIMIT:]]
+    if prompt_input.context:
+        said = [one.to_json() for one in prompt_input.context[-CONTEXT_LIMIT:]]
         blocks.append(_tagged("thread_history", _json(said)))
-    if note := continuation_note(question):
+    if note := continuation_note(prompt_input):
         blocks.append(_tagged("interrupted", note))
-    for message in question.messages:
-        parcel = question.parcels.get(message.id, Parcel())
-        theirs = (*parcel.before, *[text_block(message.text)] * bool(message.text), *parcel.after)
+    for message in prompt_input.messages:
+        attached = prompt_input.attachment_blocks.get(message.id, AttachmentBlocks())
+        theirs = (
+            *attached.before,
+            *[text_block(message.text)] * bool(message.text),
+            *attached.after,
+        )
         blocks.append(_tagged("sender_context", _json(Origin.of(message).sender)))
         blocks += [b | {"text": escaped(b["text"])} if "text" in b else b for b in theirs]
-    return Wording(tuple(blocks))
+    return BuiltPrompt(tuple(blocks))
 
 
 def _tagged(tag: str, text: str) -> Json:

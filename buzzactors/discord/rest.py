@@ -86,7 +86,7 @@ class Rest:
         self._learn(template, major, response.headers)
         return self._meaning(template, major, response)
 
-    async def patiently(self, method: str, route: str, *ids: str, body: object = None) -> Any:
+    async def call_with_retry(self, method: str, route: str, *ids: str, body: object = None) -> Any:
         """Keeps trying until Discord answers. Raises only Rejected."""
         failures = 0
         while True:

@@ -26,7 +26,7 @@ _CODING = re.compile(r"exec|process|read|write|edit|bash|shell", re.IGNORECASE)
 
 
 @attrs.frozen
-class Hints:
+class PendingReactions:
     """What the other actors know and this one should show. Losing any of it does no harm."""
 
     reactions: Reactions
@@ -60,12 +60,14 @@ class Hints:
 
 
 class DiscordSignals(Signals):
-    def __init__(self, writer: Writer, drafts: Drafts, store: Store, hints: Hints) -> None:
+    def __init__(
+        self, writer: Writer, drafts: Drafts, store: Store, pending_reactions: PendingReactions
+    ) -> None:
         self._writer = writer
         self._drafts = drafts
         self._store = store
-        self._hints = hints
-        self._options = hints.reactions
+        self._pending_reactions = pending_reactions
+        self._options = pending_reactions.reactions
         self._moods: dict[str, tuple[str, float]] = {}  # by key: the status emoji, and since when
         self._held: set[str] = set()
 
@@ -131,7 +133,9 @@ class DiscordSignals(Signals):
     async def _stream(self, activity: Activity) -> None:
         message = activity.entries[0].message
         # Another bot would read each draft as a message.
-        if (activity.running or activity.outline) and not self._hints.crowded.get(message.place):
+        if (activity.running or activity.outline) and not self._pending_reactions.crowded.get(
+            message.place
+        ):
             with suppress(Unavailable):
                 await self._drafts.show(
                     message, rendering.draft(activity, self._options.tool_display)
@@ -158,10 +162,10 @@ class DiscordSignals(Signals):
         return True
 
     async def _send_one_offs(self, tasks: trio.Nursery) -> None:
-        one_offs = self._hints.one_offs
+        one_offs = self._pending_reactions.one_offs
         while True:
             if not one_offs:
-                await self._hints.more.park()
+                await self._pending_reactions.more.park()
             for _ in range(len(one_offs)):
                 name, hold = one_offs.popleft()
                 if hold is not None:

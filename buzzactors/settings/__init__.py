@@ -17,9 +17,9 @@ from buzzactors.base.errors import Misconfigured
 from buzzactors.base.secrets import Secrets
 from buzzactors.base.setting import declared
 from buzzactors.buzz import rules
-from buzzactors.buzz.briefing import shared_credentials
 from buzzactors.buzz.options import ANY_KIND, BuzzOptions
-from buzzactors.chat.intake import Etiquette
+from buzzactors.buzz.session_setup import shared_credentials
+from buzzactors.chat.intake import ReplyPolicy
 from buzzactors.conversation import budget
 from buzzactors.conversation.options import ChannelOptions, ConversationOptions, McpServer
 from buzzactors.discord.options import DiscordOptions
@@ -48,7 +48,7 @@ class Settings:
     service: ServiceOptions
     agent: AgentOptions
     conversation: ConversationOptions
-    etiquette: Etiquette
+    reply_policy: ReplyPolicy
     buzz: BuzzOptions | None
     discord: DiscordOptions | None
     state_dir: Path
@@ -95,7 +95,7 @@ def load(flags: Mapping[str, object], env: Mapping[str, str]) -> Settings:
         service,
         agent,
         _conversation_options(sources, file, cwd),
-        sources.read(Etiquette),
+        sources.read(ReplyPolicy),
         buzz,
         discord,
         service.state_dir or _default_state_dir(service.bot, env, buzz, discord),

@@ -11,13 +11,13 @@ from buzzactors.base.errors import Misconfigured
 from buzzactors.base.setting import Setting, declared, flag
 from buzzactors.base.text import Json
 from buzzactors.buzz.options import BuzzOptions
-from buzzactors.chat.intake import Etiquette
+from buzzactors.chat.intake import ReplyPolicy
 from buzzactors.conversation.options import ConversationOptions
 from buzzactors.ops.options import ServiceOptions
 
 T = TypeVar("T")
 
-GROUPS = (ServiceOptions, AgentOptions, ConversationOptions, Etiquette, BuzzOptions)
+GROUPS = (ServiceOptions, AgentOptions, ConversationOptions, ReplyPolicy, BuzzOptions)
 PREFIX = "BUZZ_ACP_"
 _QUOTED = re.compile(r"'([^']*)'|\"([^\"]*|\[.*\]|\{.*\})\"", re.DOTALL)
 

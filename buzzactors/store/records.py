@@ -41,7 +41,7 @@ class Following:
 
 
 @attrs.frozen
-class Terms:
+class AdmissionConditions:
     """Conditions that depend on the messages before it, and so are judged as it is stored."""
 
     max_bot_turns: int
@@ -71,7 +71,7 @@ class Message:
     command: Command | None = None
     attachments: tuple[Attachment, ...] = ()
     late: bool = False  # of a command: it was read from history, and not heard live
-    terms: Terms | None = None
+    terms: AdmissionConditions | None = None
     work: str = ""  # of a root: what the agent did for it, to tell those replies' session
     detail: Json = attrs.field(factory=dict, eq=False)  # its chat's own business
 

@@ -43,7 +43,7 @@ class MemorySocket:
 
     def deliver(self, text: str | int) -> None:
         head = text[:40] if isinstance(text, str) else ""
-        live = ('"EVENT"' in head and "glance" not in head) or '"MESSAGE_' in head
+        live = ('"EVENT"' in head and '"query-' not in head) or '"MESSAGE_' in head
         if isinstance(text, str) and text.startswith('["OK"') and self._network.lose_an_answer():
             return
         if not self.frozen and not (self.deaf and live):

@@ -9,7 +9,7 @@ from buzzactors.base.text import Json, well_formed
 from buzzactors.buzz.events import OUR_TAG, SPEECH_KINDS, STATUS, Event
 from buzzactors.buzz.origin import Origin
 from buzzactors.buzz.relay import Relay
-from buzzactors.chat.interface import Rejected, Said, Unavailable
+from buzzactors.chat.interface import HistoryMessage, Rejected, Unavailable
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +18,9 @@ TIMEOUT = 3
 MAX_READ = 150
 
 
-async def recall(relay: Relay, origin: Origin, ids: Sequence[str] | None) -> list[Said]:
+async def fetch_history(
+    relay: Relay, origin: Origin, ids: Sequence[str] | None
+) -> list[HistoryMessage]:
     here: Json = {"kinds": list(SPEECH_KINDS), "#h": [origin.channel]}
     if ids is not None:
         filters = [here | {"ids": list(ids)}]
@@ -26,7 +28,7 @@ async def recall(relay: Relay, origin: Origin, ids: Sequence[str] | None) -> lis
         filters = [{"ids": [origin.root]}, here | {"#e": [origin.root], "limit": MAX_READ}]
     else:
         filters = [here | {"limit": MAX_READ}]
-    for read in (relay.glance, relay.query):
+    for read in (relay.query_over_socket, relay.query):
         try:
             with trio.fail_after(TIMEOUT):
                 found = await read(*filters)
@@ -52,7 +54,7 @@ def _belongs(event: Event, origin: Origin, me: str) -> bool:
     return event.thread_root in ("", _about(event, me))
 
 
-def _said(event: Event, me: str) -> Said:
-    return Said(
+def _said(event: Event, me: str) -> HistoryMessage:
+    return HistoryMessage(
         event.id, event.pubkey, well_formed(event.content), event.created_at, _about(event, me)
     )

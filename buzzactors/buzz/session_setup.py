@@ -1,4 +1,4 @@
-"""What a session is told once: its title, its standing text and its tools."""
+"""What a session is told once: its title, its system prompt and its tools."""
 
 import hmac
 import json
@@ -8,7 +8,7 @@ from pathlib import Path
 
 import trio
 
-from buzzactors.acp.messages import Briefing
+from buzzactors.acp.messages import SessionSetup
 from buzzactors.base.cache import Cache
 from buzzactors.base.clock import iso
 from buzzactors.base.text import Json, one_line
@@ -54,7 +54,7 @@ def shared_credentials(options: BuzzOptions) -> dict[str, str]:
     return env
 
 
-class Briefer:
+class SetupBuilder:
     def __init__(self, options: BuzzOptions, relay: Relay) -> None:
         self._options = options
         self._relay = relay
@@ -81,12 +81,12 @@ class Briefer:
             self._channels.forget(event.value("h"))
             self._may_have_sections.add(event.value("h"))
 
-    async def brief(self, origin: Origin | None) -> Briefing:
+    async def build(self, origin: Origin | None) -> SessionSetup:
         """Without an origin, for the heartbeat."""
         options, sections = self._options, list(self._fixed)
         if origin:
             sections += [await self._core_memory(), *await self._channel_sections(origin)]
-        return Briefing(
+        return SessionSetup(
             title(options.session_title, origin),
             tuple(filter(None, sections)),
             (self._mcp_server(None),) if options.mcp_command else (),
@@ -164,7 +164,7 @@ class Briefer:
                 with suppress(Unavailable, Rejected):
                     if not filters or await self._surely_has_no_sections(origin.channel):
                         return ()
-                found = await self._relay.glance(*filters)
+                found = await self._relay.query_over_socket(*filters)
         except (Unavailable, Rejected, trio.TooSlowError):
             return ()
         huddle = canvas = ""
