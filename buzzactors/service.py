@@ -17,7 +17,7 @@ from buzzactors.chat.interface import Chat
 from buzzactors.chat.sender import sender
 from buzzactors.conversation.chat_tools import chat_tools
 from buzzactors.conversation.dependencies import Dependencies
-from buzzactors.conversation.directory import conversations
+from buzzactors.conversation.host import conversations
 from buzzactors.discord.chat import Discord
 from buzzactors.ops.actor import Ops
 from buzzactors.ops.health import Health
@@ -66,7 +66,7 @@ class Service:
     def _tree(self) -> list[Spec]:
         """In starting order. An actor waits only on those before it."""
         settings, store = self._settings, self.store
-        directory, agent_mailbox = Mailbox(1024), Mailbox()
+        host, agent_mailbox = Mailbox(1024), Mailbox()
         chats = self._make_chats(agent_mailbox)
         self._chats = {chat.name: chat for chat in chats}
         attended = [chat for chat in chats if chat.policy.attended]
@@ -75,7 +75,7 @@ class Service:
             store,
             self._world.launcher or self._system_launcher(),
             settings.cwd,
-            late_text=directory,
+            late_text=host,
             show=self._show,
             trace=self._trace if any(chat.wants_traces for chat in chats) else None,
             check=settings.check_agent,
@@ -88,7 +88,7 @@ class Service:
             settings.conversation,
             store,
             agent,
-            directory,
+            host,
             self._chats,
             now(),
             self.stop,

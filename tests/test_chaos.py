@@ -12,7 +12,7 @@ from buzzactors.testing.chaos import Violation, run_seed
 @pytest.mark.parametrize("first", range(0, 200, 50))
 def test_the_promises_hold(first):
     stories = [run_seed(seed) for seed in range(first, first + 50)]
-    struck = {fault.rpartition(".")[2] for story in stories for fault in story.faults}
+    struck = {fault.rpartition(".")[2] for run_record in stories for fault in run_record.faults}
     assert struck >= {"store", "agent", "conversation", "listener", "sender", "service"}
 
 

@@ -375,12 +375,12 @@ async def test_codexs_work_belongs_to_the_turn_that_began_it():
         return record.origin_of({"hook_event_name": event, "turn_id": turn}).guest
 
     is_guests("UserPromptSubmit", "owner's")
-    record.latest = codex.Origin(guest=True)
+    record.latest = codex.PromptOrigin(guest=True)
     is_guests("UserPromptSubmit", "guest's")
     assert not is_guests("PreToolUse", "owner's")
     assert is_guests("PreToolUse", "unannounced")
     assert is_guests("UserPromptSubmit", "owner's")
-    record.latest = codex.Origin(guest=False)
+    record.latest = codex.PromptOrigin(guest=False)
     assert is_guests("PreToolUse", "guest's")
 
 

@@ -21,7 +21,7 @@ from buzzactors.acp.messages import Ended, Ending
 from buzzactors.acp.opening import Opening, RestoreFailed
 from buzzactors.acp.options import AgentOptions
 from buzzactors.acp.process import Launcher
-from buzzactors.acp.session import Session, SessionDependencies
+from buzzactors.acp.session import OpenSession, SessionDependencies
 from buzzactors.actors import Envelope, ExternalFailure, Mailbox, Node, Spec, Stop
 from buzzactors.base.errors import Fatal, Misconfigured, first_cause
 from buzzactors.store.actor import Store
@@ -78,8 +78,8 @@ class _Actor:
             for number in range(agent.options.agents)
         ]
         self._guests = Guests(agent.options, agent.launcher, cwd=agent.cwd, tell=self._warn_of)
-        self._sessions: dict[str, Session] = {}
-        self._closed: deque[Session] = deque()
+        self._sessions: dict[str, OpenSession] = {}
+        self._closed: deque[OpenSession] = deque()
         self._last_in_line: dict[str, trio.Event] = {}
 
     async def run(self) -> None:
@@ -201,7 +201,7 @@ class _Actor:
 
         self._answer(envelope, in_turn)
 
-    def _prompt(self, envelope: Envelope, session: Session) -> None:
+    def _prompt(self, envelope: Envelope, session: OpenSession) -> None:
         supervisor, turn = (
             self._supervisors[session.child.number],
             session.begin_turn(envelope.message),
@@ -277,6 +277,6 @@ class _Actor:
                     )
 
 
-def _stop_listening(session: Session) -> None:
+def _stop_listening(session: OpenSession) -> None:
     if session.child.routes.get(session.id) is session:
         del session.child.routes[session.id]

@@ -114,7 +114,7 @@ def call_in(event: Json) -> Json:
 
 
 @attrs.frozen(eq=False)
-class Origin:
+class PromptOrigin:
     """Stands for one of our prompts, whose scripts and sub-agents can outlast its turn."""
 
     guest: bool
@@ -124,11 +124,11 @@ class HookRecord:
     """What the hook has told us of one session."""
 
     def __init__(self) -> None:
-        self.latest = Origin(guest=False)
-        self._origins: Cache[str, Origin] = Cache(_REMEMBERED)  # by Codex's own id of a turn
+        self.latest = PromptOrigin(guest=False)
+        self._origins: Cache[str, PromptOrigin] = Cache(_REMEMBERED)  # by Codex's own id of a turn
         self._calls: deque[str] = deque(maxlen=_REMEMBERED)
 
-    def origin_of(self, event: Json) -> Origin:
+    def origin_of(self, event: Json) -> PromptOrigin:
         id = str(event.get("turn_id"))
         origin = self._origins.get(id)
         # A guest's prompt to a sub-agent that is still running takes over its turn.

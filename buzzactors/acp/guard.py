@@ -10,9 +10,9 @@ from buzzactors.acp.child import Child
 from buzzactors.acp.guests import Clearance, Guests
 from buzzactors.acp.messages import Ended, Ending
 from buzzactors.acp.permissions import Permissions
+from buzzactors.acp.running_prompt import RunningPrompt
 from buzzactors.acp.session_config import SessionConfig
 from buzzactors.acp.transcript import MAX_TOOLS
-from buzzactors.acp.turn import Turn
 from buzzactors.base.text import Json, one_line
 
 _ASKED_LATE = "the agent asked after its turn had ended"
@@ -41,7 +41,7 @@ class Guard:
         obstacle = (await self._clearance()).obstacle
         return Ended(Ending.NOT_FOR_GUESTS, obstacle) if obstacle else None
 
-    async def prepare_for_guest(self, turn: Turn) -> list[Json]:
+    async def prepare_for_guest(self, turn: RunningPrompt) -> list[Json]:
         """Makes the agent ask first, or stops the turn. Returns blocks to lead the prompt."""
         clearance = await self._clearance()
         if clearance.obstacle:
@@ -51,14 +51,14 @@ class Guard:
         turn.asking_mode = clearance.mode
         return [m.text_block(clearance.directive)] if clearance.directive else []
 
-    def on_prompt(self, turn: Turn) -> None:
-        self._hooks.latest = codex.Origin(guest=turn.guest)
+    def on_prompt(self, turn: RunningPrompt) -> None:
+        self._hooks.latest = codex.PromptOrigin(guest=turn.guest)
 
-    def on_turn_end(self, turn: Turn) -> None:
+    def on_turn_end(self, turn: RunningPrompt) -> None:
         if turn.guest:
             self._guests_calls.extend(turn.transcript.calls)
 
-    def on_permission(self, turn: Turn | None, request_id: object, params: Json) -> None:
+    def on_permission(self, turn: RunningPrompt | None, request_id: object, params: Json) -> None:
         asked = params["toolCall"] if isinstance(params.get("toolCall"), dict) else {}
         id = str(asked.get("toolCallId"))
         # What an earlier turn has left running must not get this turn's permissions.
@@ -69,7 +69,7 @@ class Guard:
         call = tool_call.merged(turn.transcript.calls.get(id, {}), asked)
         self._permissions.add(request_id, params, call_id=id, call=call, for_guest=turn.guest)
 
-    async def on_hook(self, turn: Turn | None, event: Json) -> bool:
+    async def on_hook(self, turn: RunningPrompt | None, event: Json) -> bool:
         """Whether Codex may go on. It waits for this outside ACP, and in trusted turns too."""
         origin = self._hooks.origin_of(event)
         if not origin.guest or not codex.is_call(event):
@@ -82,11 +82,11 @@ class Guard:
         turn.heard = trio.current_time()
         return allowed
 
-    def check_call(self, turn: Turn, call: Json) -> None:
+    def check_call(self, turn: RunningPrompt, call: Json) -> None:
         if turn.asking_mode and self._child.quirks.needs_our_hook and self._hooks.has_missed(call):
             turn.stop(Ending.STOPPED_ASKING, "began a tool without asking an owner")
 
-    def check_mode(self, turn: Turn) -> None:
+    def check_mode(self, turn: RunningPrompt) -> None:
         mode = self._config.current("mode")
         if turn.asking_mode and mode not in (turn.asking_mode, modes.PLAN):
             what = f"switched to its {one_line(mode, 80)} mode, in which it may not ask an owner"

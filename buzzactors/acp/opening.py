@@ -10,7 +10,7 @@ from buzzactors.acp import config, modes, openclaw, opencode, quirks
 from buzzactors.acp import messages as m
 from buzzactors.acp.child import Child
 from buzzactors.acp.jsonrpc import RpcError
-from buzzactors.acp.session import SHORT_TIMEOUT, Session, SessionDependencies
+from buzzactors.acp.session import SHORT_TIMEOUT, OpenSession, SessionDependencies
 from buzzactors.base.text import Json, dig, objects, well_formed
 from buzzactors.store import chats, records, spending
 
@@ -34,7 +34,7 @@ class Opening:
         self._cwd = request.setup.cwd or cwd
         self._cost_in_doubt = False
 
-    async def run(self) -> tuple[Session, m.Opened]:
+    async def run(self) -> tuple[OpenSession, m.Opened]:
         child, request = self._child, self._request
         restored = await self._restored(request.session_id) if request.session_id else None
         session, result = restored or await self._started()
@@ -64,7 +64,7 @@ class Opening:
             starting_mode=starting_mode,
         )
 
-    async def _restored(self, id: str) -> tuple[Session, Json] | None:
+    async def _restored(self, id: str) -> tuple[OpenSession, Json] | None:
         if id in self._child.stuck_sessions:
             return await self._forked(id)
         # It listens from now on, since a restore may say what the session has cost so far.
@@ -82,7 +82,7 @@ class Opening:
                 del self._child.routes[id]
         return None if result is None else (session, result)
 
-    async def _forked(self, stuck_id: str) -> tuple[Session, Json]:
+    async def _forked(self, stuck_id: str) -> tuple[OpenSession, Json]:
         """The copy has the same history, and its totals start from nothing."""
         try:
             result = await self._call("session/fork", {"sessionId": stuck_id, **self._params("")})
@@ -107,7 +107,7 @@ class Opening:
         except RpcError as error:
             log.warning("cannot learn the cost so far: %s", error, extra={"key": self._request.key})
 
-    async def _started(self) -> tuple[Session, Json]:
+    async def _started(self) -> tuple[OpenSession, Json]:
         own_key = ""
         if self._child.quirks.has_gateway and not self._agent_id:
             own_key = openclaw.new_key()
@@ -115,8 +115,8 @@ class Opening:
         id = result["sessionId"]
         return self._listen(id, records.Reading(), stored_id=own_key or id), result
 
-    def _listen(self, id: str, reading: records.Reading | None, *, stored_id: str) -> Session:
-        self._child.routes[id] = session = Session(
+    def _listen(self, id: str, reading: records.Reading | None, *, stored_id: str) -> OpenSession:
+        self._child.routes[id] = session = OpenSession(
             self._child,
             id,
             self._request,
@@ -250,7 +250,7 @@ class Opening:
                 return False
         return bool(where)
 
-    async def _configure(self, session: Session, starting_mode: str) -> None:
+    async def _configure(self, session: OpenSession, starting_mode: str) -> None:
         options, setup = self._deps.options, self._request.setup
         model = setup.model or options.model
         for category, value in (("model", model), ("thought_level", options.effort_level)):

@@ -20,9 +20,9 @@ from buzzactors.acp.meter import Meter
 from buzzactors.acp.options import AgentOptions
 from buzzactors.acp.permissions import Permissions
 from buzzactors.acp.process import Launcher
+from buzzactors.acp.running_prompt import RunningPrompt
 from buzzactors.acp.session_config import SessionConfig
 from buzzactors.acp.transcript import MAX_ANSWER, Transcript
-from buzzactors.acp.turn import Turn
 from buzzactors.actors import Envelope, Mailbox
 from buzzactors.base.clock import span
 from buzzactors.base.text import Json, dig, one_line
@@ -68,7 +68,7 @@ class SessionDependencies:
         return self.admits_guests and mode != "bypass-permissions"
 
 
-class Session:
+class OpenSession:
     def __init__(
         self,
         child: Child,
@@ -85,7 +85,7 @@ class Session:
         self.key = request.key
         self.caller = request.caller
         self.config = SessionConfig(self.key, self._request)
-        self.turn: Turn | None = None
+        self.turn: RunningPrompt | None = None
         self._deps = deps
         self._asks_about_all = deps.asks_about_all(for_guest=request.for_guest)
         self._charges = Charges(
@@ -100,7 +100,7 @@ class Session:
             child, request, guests=deps.guests, config=self.config, permissions=self._permissions
         )
         self._listening = False  # until the first prompt, all that it says is replayed history
-        self._late: Turn | None = None
+        self._late: RunningPrompt | None = None
         self._runaway: Envelope | None = None  # the reply to a prompt that ignored its cancel
         self._goose_run: object = None
 
@@ -120,7 +120,7 @@ class Session:
                 if self.turn:
                     self.guard.check_mode(self.turn)
             case "agent_message_chunk" if self._listening and not (self.turn or self._late):
-                self._late = Turn()
+                self._late = RunningPrompt()
                 self._deps.tasks.start_soon(self._gather_late_text, self._late)
         if turn := self.turn or self._late:
             turn.heard = trio.current_time()
@@ -149,14 +149,14 @@ class Session:
         if self.turn:
             self.turn.heard = trio.current_time()
 
-    def begin_turn(self, prompt: m.Prompt) -> Turn:
+    def begin_turn(self, prompt: m.Prompt) -> RunningPrompt:
         """Apart from `run_turn`, so that a cancel right behind the prompt finds its turn."""
         self.flush_late_text()
         self._charges.meter.begin_turn()
-        self.turn = Turn(guest=prompt.guest)
+        self.turn = RunningPrompt(guest=prompt.guest)
         return self.turn
 
-    async def run_turn(self, turn: Turn, prompt: m.Prompt) -> Ended:
+    async def run_turn(self, turn: RunningPrompt, prompt: m.Prompt) -> Ended:
         try:
             ended = await self._prompt(turn, prompt)
         except ChildGone as gone:
@@ -181,7 +181,7 @@ class Session:
             agent=self.child.name,
         )
 
-    async def _prompt(self, turn: Turn, prompt: m.Prompt) -> Ended:
+    async def _prompt(self, turn: RunningPrompt, prompt: m.Prompt) -> Ended:
         has_to_ask = self._deps.asks_about_all(for_guest=turn.guest)
         if self.child.quirks.takes_claude_options and has_to_ask != self._asks_about_all:
             return Ended(Ending.NOT_OPEN, "it was opened for another role")
@@ -228,7 +228,7 @@ class Session:
                 await self._runaway.wait()
             self._runaway = None
 
-    def _ended_with(self, result: object, turn: Turn) -> Ended:
+    def _ended_with(self, result: object, turn: RunningPrompt) -> Ended:
         reason = one_line(str(dig(result, "stopReason")), 80)
         ending = _ENDINGS.get(reason, Ending.FAILED)
         ended = Ended(ending, f"it stopped with the reason {reason}")
@@ -239,7 +239,7 @@ class Session:
         turn.reported_usage = dig(result, "usage")
         return attrs.evolve(ended, stop_reason=reason)
 
-    def _check_on(self, turn: Turn) -> None:
+    def _check_on(self, turn: RunningPrompt) -> None:
         options, transcript, now = self._deps.options, turn.transcript, trio.current_time()
         if now - turn.began >= options.max_turn_duration:
             turn.stop(Ending.OVERTIME, span(options.max_turn_duration))
@@ -294,7 +294,7 @@ class Session:
         if late and (text := late.transcript.text):
             self._deps.late_text.notify(m.LateText(self.key, text))
 
-    async def _gather_late_text(self, late: Turn) -> None:
+    async def _gather_late_text(self, late: RunningPrompt) -> None:
         due = -math.inf
         while due != (due := min(late.heard + LATE_TEXT_QUIET, late.began + LATE_TEXT_PATIENCE)):
             await trio.sleep_until(due)

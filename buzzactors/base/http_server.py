@@ -11,7 +11,7 @@ from buzzactors.base.network import Response
 
 
 @attrs.frozen
-class Request:
+class HttpRequest:
     method: str
     path: str
     headers: Mapping[str, str]  # lower-case names
@@ -20,7 +20,7 @@ class Request:
 
 async def serve_http(
     stream: trio.abc.Stream,
-    answer: Callable[[Request], Awaitable[Response]],
+    answer: Callable[[HttpRequest], Awaitable[Response]],
     *,
     max_body: int = 0,
     patience: float = 10,
@@ -44,7 +44,7 @@ async def serve_http(
             http.start_next_cycle()
 
 
-async def _read(http: h11.Connection, stream: trio.abc.Stream, max_body: int) -> Request | None:
+async def _read(http: h11.Connection, stream: trio.abc.Stream, max_body: int) -> HttpRequest | None:
     head, body = None, bytearray()
     while len(body) <= max_body:
         match event := http.next_event():
@@ -56,7 +56,7 @@ async def _read(http: h11.Connection, stream: trio.abc.Stream, max_body: int) ->
                 body += event.data
             case h11.EndOfMessage() if head:
                 headers = {name.decode(): value.decode("latin-1") for name, value in head.headers}
-                return Request(head.method.decode(), head.target.decode(), headers, bytes(body))
+                return HttpRequest(head.method.decode(), head.target.decode(), headers, bytes(body))
             case _:
                 break
     return None

@@ -50,10 +50,8 @@ class Conversation:
         self._agent = deps.agent.mailbox
         self._state = State.CLOSED
         self._postponed: list[Event] = []
-        self._slot_request: SlotRequest | None = (
-            None  # what the directory last heard, while it still holds
-        )
-        self._child: int | None = None  # where we may run, once it has said so
+        self._slot_request: SlotRequest | None = None  # as last sent, while it still holds
+        self._child: int | None = None  # in which our slot is, once it is granted
         self._excused: SlotRequest | None = None
         self._work: list[Entry] = []
         self._opening = trio.CancelScope()
@@ -76,7 +74,7 @@ class Conversation:
                 self._jobs.cancel_scope.cancel()
         finally:
             self._chat.progress.pop(self._key, None)
-            self._deps.directory.notify(SlotRequest(self._key))
+            self._deps.host.notify(SlotRequest(self._key))
             if self._state is not State.ENDED:
                 self._agent.notify(acp.Close(self._key))
 
@@ -246,7 +244,7 @@ class Conversation:
             self._chat.progress.pop(self._key, None)
             if turn:
                 self._chat.progress[self._key] = acp.Progress(self._key, waiting_for_slot=True)
-            await self._deps.directory.send(self._slot_request)
+            await self._deps.host.send(self._slot_request)
 
     async def _meet_latecomers(self, turn: Turn, queue: Queue) -> None:
         if self._postponed or not (new := turn.could_take(queue)):
@@ -443,7 +441,7 @@ class Conversation:
                 await self._own_store.settle(entries, attrs.evolve(step, text=text), ended=ended)
                 self._node.made_progress()
                 if ended.ending is Ending.CRASHED:
-                    await self._deps.directory.send(Convicted())
+                    await self._deps.host.send(Convicted())
                 return step.state
 
     async def _drop(self, command: Entry, targets: frozenset[int]) -> None:

@@ -153,7 +153,7 @@ class Approvals:
     async def _show_next(self) -> None:
         if self._paused != bool(self._open or self._waiting):
             self._paused = not self._paused
-            await self._deps.directory.send(Paused(self._key, self._paused))
+            await self._deps.host.send(Paused(self._key, self._paused))
         if self._open:
             return
         pause = min(self._own_store.session.approval_closed_at + PAUSE - now(), PAUSE)

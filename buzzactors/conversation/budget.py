@@ -19,7 +19,7 @@ STOP_AT = 1.5  # Up to this share, a turn that has begun may finish.
 
 @attrs.frozen
 class Metered:
-    """To the directory: whether a finished turn reported what each budget counts."""
+    """To the host: whether a finished turn reported what each budget counts."""
 
     cost: bool
     tokens: bool
@@ -98,7 +98,7 @@ def tell_what_was_metered(deps: Dependencies, ended: Ended) -> None:
     options, usage = deps.options, ended.usage or Usage()
     if ended.ending is Ending.FINISHED and (options.daily_budget or options.daily_token_budget):
         tokens = bool(usage.input_tokens or usage.output_tokens)
-        deps.directory.notify(Metered(cost=usage.cost is not None, tokens=tokens))
+        deps.host.notify(Metered(cost=usage.cost is not None, tokens=tokens))
 
 
 async def summary(deps: Dependencies) -> str:

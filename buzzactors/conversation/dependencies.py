@@ -26,7 +26,7 @@ class Dependencies:
     options: ConversationOptions
     store: Store
     agent: Agent
-    directory: Mailbox
+    host: Mailbox  # of the `conversations` actor
     chats: Mapping[str, Chat]
     started_at: float
     shut_down: Callable[[], None]

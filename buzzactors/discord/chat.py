@@ -24,7 +24,7 @@ from buzzactors.chat.interface import (
 )
 from buzzactors.chat.signals import signals_actor
 from buzzactors.discord import media, model, prompt, rendering
-from buzzactors.discord.cron import Scheduler
+from buzzactors.discord.cron import CronRunner
 from buzzactors.discord.drafts import Drafts
 from buzzactors.discord.listener import Listener
 from buzzactors.discord.model import Origin, Posting
@@ -80,7 +80,7 @@ class Discord(Chat):
         scheduled = bool(self._options.jobs or self._options.user_jobs)
         return [
             self._listener.spec(),
-            *[Scheduler(self._options, self._rest, self._store).spec()] * scheduled,
+            *[CronRunner(self._options, self._rest, self._store).spec()] * scheduled,
         ]
 
     async def session_setup(self, message: Message) -> SessionSetup:

@@ -34,7 +34,7 @@ def is_due(job: Job, minute: float) -> bool:
 
 
 @attrs.frozen
-class Scheduler:
+class CronRunner:
     options: DiscordOptions
     rest: Rest
     store: Store

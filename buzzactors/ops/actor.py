@@ -12,7 +12,7 @@ import trio
 from buzzactors.actors import Node, Spec
 from buzzactors.base import unix_socket
 from buzzactors.base.errors import Fatal, describe
-from buzzactors.base.http_server import Request, serve_http
+from buzzactors.base.http_server import HttpRequest, serve_http
 from buzzactors.base.network import Response
 from buzzactors.ops import control, control_socket
 from buzzactors.ops.health import Health
@@ -66,7 +66,7 @@ class Ops:
         )
         return listeners
 
-    async def _answer(self, request: Request) -> Response:
+    async def _answer(self, request: HttpRequest) -> Response:
         match request.method in ("GET", "HEAD") and request.path.partition("?")[0]:
             case "/metrics":
                 text = await self.metrics.render(self.health)

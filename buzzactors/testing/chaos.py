@@ -22,7 +22,7 @@ from trio._core import _run as trio_internals
 from buzzactors.base.errors import describe
 from buzzactors.ops import logs
 from buzzactors.testing.harness import Harness, open_harness
-from buzzactors.testing.promises import Story, check
+from buzzactors.testing.promises import RunRecord, check
 from buzzactors.testing.workload import Workload
 
 SETTLE_WITHIN = 300
@@ -34,7 +34,7 @@ class Violation(AssertionError):
     pass
 
 
-class Saboteur(trio.abc.Instrument):
+class FaultInjector(trio.abc.Instrument):
     """Strikes every so many task steps, and so mostly where the service is busiest."""
 
     def __init__(self, harness: Harness, rng: random.Random, poisoned: bool) -> None:
@@ -99,37 +99,37 @@ class Saboteur(trio.abc.Instrument):
         self._repairs.append((trio.current_time() + seconds, mend))
 
 
-async def _play(seed: int, folder: Path) -> Story:
+async def _play(seed: int, folder: Path) -> RunRecord:
     rng = random.Random(seed)
     async with open_harness(folder) as harness:
         workload = Workload(harness, rng)
         await workload.prepare()
-        saboteur = Saboteur(harness, rng, workload.poisoned)
+        injector = FaultInjector(harness, rng, workload.poisoned)
 
         async def keep_running() -> None:
             """What systemd and an operator would do."""
             while True:
                 await trio.sleep(0.5)
-                saboteur.repair()
+                injector.repair()
                 if not harness.running:
                     harness.launch()
 
         async with trio.open_nursery() as tasks:
             tasks.start_soon(keep_running)
-            trio.lowlevel.add_instrument(saboteur)
+            trio.lowlevel.add_instrument(injector)
             await workload.run()
-            trio.lowlevel.remove_instrument(saboteur)
-            saboteur.repair(everything=True)
+            trio.lowlevel.remove_instrument(injector)
+            injector.repair(everything=True)
             with trio.move_on_after(SETTLE_WITHIN):
-                while not workload.story.is_over(harness):
+                while not workload.run_record.is_over(harness):
                     await trio.sleep(3)
                 await trio.sleep(16)  # time for a resend to show as a double
             tasks.cancel_scope.cancel()
-        check(workload.story, harness)
+        check(workload.run_record, harness)
         await harness.crash()
-        workload.story.faults = saboteur.strikes
-        workload.story.audit = harness.rows("SELECT at, key, event, detail FROM audit")
-    return workload.story
+        workload.run_record.faults = injector.strikes
+        workload.run_record.audit = harness.rows("SELECT at, key, event, detail FROM audit")
+    return workload.run_record
 
 
 @contextmanager
@@ -144,7 +144,7 @@ def seeded_scheduling(seed: int) -> Iterator[None]:
         trio_internals._ALLOW_DETERMINISTIC_SCHEDULING = before  # type: ignore[misc]
 
 
-def run_seed(seed: int) -> Story:
+def run_seed(seed: int) -> RunRecord:
     with tempfile.TemporaryDirectory() as folder, seeded_scheduling(seed):
         try:
             return trio.run(

@@ -10,7 +10,7 @@ import h11
 import trio
 import trio_websocket
 
-from buzzactors.base.http_server import Request, serve_http
+from buzzactors.base.http_server import HttpRequest, serve_http
 from buzzactors.base.network import (
     MAX_BODY,
     REQUEST_TIMEOUT,
@@ -179,7 +179,7 @@ async def _serve_socket(server: Server, stream: trio.SocketStream) -> None:
 
 
 async def _serve_http(server: Server, stream: trio.SocketStream) -> None:
-    async def answer(request: Request) -> Response:
+    async def answer(request: HttpRequest) -> Response:
         return server.http(request.method, request.path, request.headers, request.body)
 
     await serve_http(stream, answer, max_body=128 * 2**20, patience=math.inf)

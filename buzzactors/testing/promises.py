@@ -24,7 +24,7 @@ class Asked:
 
 
 @attrs.define
-class Story:
+class RunRecord:
     asked: dict[str, Asked] = attrs.field(factory=dict)  # by token
     resets: Counter[Place] = attrs.field(factory=Counter)
     stuck: Place | None = None
@@ -40,36 +40,38 @@ class Story:
         return not undelivered and all(asked.sent.id in settled for asked in self.asked.values())
 
 
-def check(story: Story, harness: Harness) -> None:
-    _one_conversation_one_session(story, harness)
-    _nothing_is_forgotten(story, harness)
-    _one_failure_stays_one_failure(story, harness)
-    _one_outcome_for_every_message(story, harness)
+def check(run_record: RunRecord, harness: Harness) -> None:
+    _one_conversation_one_session(run_record, harness)
+    _nothing_is_forgotten(run_record, harness)
+    _one_failure_stays_one_failure(run_record, harness)
+    _one_outcome_for_every_message(run_record, harness)
 
 
-def _places_by_session(story: Story, harness: Harness) -> dict[str, set[Place]]:
+def _places_by_session(run_record: RunRecord, harness: Harness) -> dict[str, set[Place]]:
     places = defaultdict(set)
     for turn in harness.agent.turns:
         for token in TOKEN.findall(turn.prompt):
-            places[turn.session_id].add(story.asked[token].sent.place)
+            places[turn.session_id].add(run_record.asked[token].sent.place)
     return places
 
 
-def _one_conversation_one_session(story: Story, harness: Harness) -> None:
+def _one_conversation_one_session(run_record: RunRecord, harness: Harness) -> None:
     assert not harness.agent.overlaps, "two turns ran at once in one session"
-    for session, places in _places_by_session(story, harness).items():
+    for session, places in _places_by_session(run_record, harness).items():
         assert len(places) == 1, f"{session} heard several conversations"
-    for side, place in {(asked.side, asked.sent.place) for asked in story.asked.values()}:
+    for side, place in {(asked.side, asked.sent.place) for asked in run_record.asked.values()}:
         for token in TOKEN.findall(" ".join(post.text for post in side.posts(place))):
-            assert story.asked[token].sent.place == place, f"{token} was answered in {place.key}"
+            assert run_record.asked[token].sent.place == place, (
+                f"{token} was answered in {place.key}"
+            )
 
 
-def _nothing_is_forgotten(story: Story, harness: Harness) -> None:
+def _nothing_is_forgotten(run_record: RunRecord, harness: Harness) -> None:
     sessions = Counter(
-        place for places in _places_by_session(story, harness).values() for place in places
+        place for places in _places_by_session(run_record, harness).values() for place in places
     )
     for place, count in sessions.items():
-        assert count <= 1 + story.resets[place], f"{place.key} had {count} sessions"
+        assert count <= 1 + run_record.resets[place], f"{place.key} had {count} sessions"
     heard: set[str] = set()
     for turn in harness.agent.turns:
         tokens = set(TOKEN.findall(turn.text))
@@ -79,31 +81,31 @@ def _nothing_is_forgotten(story: Story, harness: Harness) -> None:
         heard |= tokens
 
 
-def _one_failure_stays_one_failure(story: Story, harness: Harness) -> None:
+def _one_failure_stays_one_failure(run_record: RunRecord, harness: Harness) -> None:
     """A stuck conversation is still stuck now, so all else has finished in spite of it."""
-    for token, asked in story.asked.items():
+    for token, asked in run_record.asked.items():
         found = harness.rows("SELECT state, reason, crashes FROM inbox WHERE id = ?", asked.sent.id)
         assert found and found[0][0] != "waiting", f"{token} has no outcome"
         state, reason, crashes = found[0]
         neighbours = " ".join(
-            a.text for a in story.asked.values() if a.sent.place == asked.sent.place
+            a.text for a in run_record.asked.values() if a.sent.place == asked.sent.place
         )
         assert crashes <= MAX_CRASHES, f"{token} was tried too often"
         assert (
             state == "answered"
-            or (state == "cancelled" and story.resets[asked.sent.place])
+            or (state == "cancelled" and run_record.resets[asked.sent.place])
             or ("crashed" in reason and "POISON" in asked.text)
             or ("the model said no" in reason and "ERROR" in neighbours)
         ), f"{token} was {state}: {reason}"
 
 
-def _one_outcome_for_every_message(story: Story, harness: Harness) -> None:
-    for token, asked in story.asked.items():
+def _one_outcome_for_every_message(run_record: RunRecord, harness: Harness) -> None:
+    for token, asked in run_record.asked.items():
         ((state,),) = harness.rows("SELECT state FROM inbox WHERE id = ?", asked.sent.id)
         outcomes = asked.side.replies(asked.sent)
         assert len(outcomes) == 1, f"{token} has {len(outcomes)} outcomes"
         assert token in outcomes[0] or state != "answered", f"{token} got another's answer"
-    for side, place in {(asked.side, asked.sent.place) for asked in story.asked.values()}:
+    for side, place in {(asked.side, asked.sent.place) for asked in run_record.asked.values()}:
         posts = side.posts(place)
         answered = Counter(TOKEN.findall(" ".join(post.text for post in posts)))
         assert max(answered.values(), default=1) == 1, (

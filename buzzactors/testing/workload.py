@@ -7,13 +7,13 @@ import trio
 
 from buzzactors.testing.agent import AgentError, AgentTurn, Crash
 from buzzactors.testing.harness import Harness
-from buzzactors.testing.promises import TOKEN, Story
+from buzzactors.testing.promises import TOKEN, RunRecord
 from buzzactors.testing.sides import Place, Side
 
 
 class Workload:
     def __init__(self, harness: Harness, rng: random.Random) -> None:
-        self.story = Story()
+        self.run_record = RunRecord()
         self.poisoned = rng.random() < 0.25
         self._harness = harness
         self._rng = rng
@@ -44,22 +44,22 @@ class Workload:
         )
 
     async def run(self) -> None:
-        rng, story = self._rng, self.story
+        rng, run_record = self._rng, self.run_record
         if rng.random() < 0.3:
-            side, story.stuck = self._places.pop()
-            await side.send(story.stuck, "STUCK")
+            side, run_record.stuck = self._places.pop()
+            await side.send(run_record.stuck, "STUCK")
         messages = rng.randint(8, 16)
         poison = rng.randrange(messages) if self.poisoned else None
         for number in range(messages):
             await trio.sleep(rng.choice((0, 0.01, 0.3, 1.1, 3)))
             side, place = rng.choice(self._places)
             if rng.random() < 0.06:
-                story.resets[place] += 1
+                run_record.resets[place] += 1
                 await side.reset(place)
             mood = "POISON" if number == poison else rng.choice(("",) * 12 + ("ERROR", "FILE"))
             text = f"<m{number}> {mood} pause={rng.choice((0, 0, 0, 0.2, 2, 4))}"
             files = {"notes.txt": b"a note"} if rng.random() < 0.1 else None
-            story.add(side, await side.send(place, text, files=files), text)
+            run_record.add(side, await side.send(place, text, files=files), text)
         await trio.sleep(3)
 
     async def _script(self, turn: AgentTurn) -> None:

@@ -30,8 +30,8 @@ PARKED = (
 
 
 def conversations(deps: Dependencies) -> Spec:
-    deps.store.subscribe(InboxChanged, deps.directory)
-    return Spec("conversations", lambda node: _Actor(deps, node).run(), deps.directory, grace=6)
+    deps.store.subscribe(InboxChanged, deps.host)
+    return Spec("conversations", lambda node: _Actor(deps, node).run(), deps.host, grace=6)
 
 
 class _Actor:
@@ -49,13 +49,13 @@ class _Actor:
 
     async def run(self) -> None:
         self._node.children.clear()
-        self._deps.directory.notify(Rescan())
+        self._deps.host.notify(Rescan())
         self._node.ready()
         async with trio.open_nursery() as self._actors:
             while self._mailboxes or not self._stopping:
                 wake_at = min(self._scheduler.next_change(trio.current_time()), self._exit_at())
-                first = await self._deps.directory.receive_by(wake_at)
-                for envelope in [first, *self._deps.directory.drain()] if first else []:
+                first = await self._deps.host.receive_by(wake_at)
+                for envelope in [first, *self._deps.host.drain()] if first else []:
                     await self._handle(envelope.message)
                     envelope.reply()  # any request is a health check
                 self._assign()
@@ -136,7 +136,7 @@ class _Actor:
         self._node.figures["child_restarts"] = (
             self._node.figures.get("child_restarts", 0) + node.restarts
         )
-        self._deps.directory.notify(SlotRequest(key))
+        self._deps.host.notify(SlotRequest(key))
         if self._outside:
             self._wake(next(iter(self._outside)))
         # A message that came just as the actor ended was told to a mailbox that nobody reads.

@@ -6,7 +6,7 @@ from buzzactors.acp.messages import Ended, Ending
 from buzzactors.acp.transcript import Transcript
 
 
-class Turn:
+class RunningPrompt:
     def __init__(self, *, guest: bool = False) -> None:
         self.guest = guest
         self.prompted = False
