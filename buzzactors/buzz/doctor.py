@@ -24,7 +24,9 @@ async def examine(
     report(Finding("key", keys.npub(me)))
     if options.owner and options.owner != me:
         report(
-            Finding("owner", keys.npub(options.owner) + ", by attestation" * bool(options.auth_tag))
+            Finding(
+                "owner", keys.npub(options.owner) + (", by attestation" if options.auth_tag else "")
+            )
         )
     else:
         found = "it is the bot itself" if options.owner else "none, so nobody can use controls"
@@ -40,7 +42,7 @@ async def examine(
                 Finding(
                     "clock",
                     f"{abs(error):.0f} s from the relay's",
-                    cure * (abs(error) > MAX_CLOCK_ERROR),
+                    cure if abs(error) > MAX_CLOCK_ERROR else "",
                 )
             )
         await admission.try_login(relay)
@@ -58,6 +60,6 @@ async def examine(
         Finding(
             "membership",
             f"in {len(joined)} channels and DMs, serving {len(served)}",
-            cure * (not served),
+            "" if served else cure,
         )
     )

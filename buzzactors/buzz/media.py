@@ -75,7 +75,8 @@ async def upload(relay: Relay, file: File) -> tuple[str, list[str]]:
     fields |= {
         name: blob[name] for name in ("dim", "blurhash", "thumb", "duration") if blob.get(name)
     }
-    shown = "!" * str(blob["type"]).startswith("image/") + f"[{file.name}]({blob['url']})"
+    link = f"[{file.name}]({blob['url']})"
+    shown = f"!{link}" if str(blob["type"]).startswith("image/") else link
     return shown, ["imeta", *(f"{k} {v}" for k, v in (fields | {"filename": file.name}).items())]
 
 

@@ -70,9 +70,8 @@ class Poster:
         words = reply.text if reply.from_agent else ""
         members = await mentions.members_by_name(self._relay, self._people, origin.channel, words)
         notified = [self._options.owner] if reply.asks_approval else []
-        notified += [reply.to.author] * (
-            reply.text == self._options.setup_payload and not reply.to.from_bot
-        )
+        if reply.text == self._options.setup_payload and not reply.to.from_bot:
+            notified.append(reply.to.author)
         posts = []
         contents: list[str | File] = [*parts, *reply.files]
         for number, content in enumerate(contents):
@@ -84,7 +83,7 @@ class Poster:
                     OUR_TAG,
                     origin.event_id,
                     f"{reply.id}/{number}",
-                    *[NOTICE] * (not reply.from_agent),
+                    *([] if reply.from_agent else [NOTICE]),
                 ],
             ]
             # Clients sort by date, so an answer is dated after its question and its earlier parts.

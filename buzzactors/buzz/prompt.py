@@ -99,7 +99,7 @@ def _earlier(
     lines = [f"[{title} ({len(shown)} of {len(context)} messages{cut})]"]
     for number, said in enumerate(shown, 1):
         who = "you" if said.about else _label(said.author, names)
-        text = said.text[:MAX_CONTEXT_TEXT] + " […]" * (len(said.text) > MAX_CONTEXT_TEXT)
+        text = said.text[:MAX_CONTEXT_TEXT] + (" […]" if len(said.text) > MAX_CONTEXT_TEXT else "")
         lines.append(f"[{number}] {who} ({iso(said.sent_at)}): {quoted(text)}")
     return "\n".join(lines)
 

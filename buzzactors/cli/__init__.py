@@ -35,7 +35,9 @@ class _Commands(click.Group):
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         # Buzz Desktop starts its bridge with no arguments at all.
-        return super().parse_args(ctx, args or ["run"] * ("BUZZ_MANAGED_AGENT" in os.environ))
+        if not args and "BUZZ_MANAGED_AGENT" in os.environ:
+            args = ["run"]
+        return super().parse_args(ctx, args)
 
 
 @click.group(

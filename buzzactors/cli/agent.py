@@ -71,7 +71,7 @@ def models(as_json: bool, **flags: Any) -> None:
         )
     elif selector := config.selectors(session).get("model"):
         for model in selector.choices.offered:
-            click.echo(model + " (current)" * (model == selector.choices.current))
+            click.echo(model + (" (current)" if model == selector.choices.current else ""))
     else:
         click.echo(f"{agent['name']} offers no choice of model.")
 

@@ -67,7 +67,7 @@ class _Terminal:
         self._thread: Event | None = None
 
     async def read_line(self) -> str:
-        prompt = f"{self._room}{' (thread)' * bool(self._thread)}> "
+        prompt = f"{self._room} (thread)> " if self._thread else f"{self._room}> "
         click.echo(prompt if sys.stdin.isatty() else "", nl=False)
         line = await trio.to_thread.run_sync(sys.stdin.readline, abandon_on_cancel=True)
         if line and not sys.stdin.isatty():

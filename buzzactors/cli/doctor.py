@@ -39,7 +39,7 @@ def doctor(name: str | None, as_json: bool, **flags: Any) -> None:
         findings.append(finding)
         if not as_json:
             mark = _mark(finding)
-            cure = f"\n{'':19}→ {finding.cure}" * bool(finding.cure)
+            cure = f"\n{'':19}→ {finding.cure}" if finding.cure else ""
             click.echo(secrets.redact(f"{mark}  {finding.check:13}{finding.found}{cure}"))
 
     try:

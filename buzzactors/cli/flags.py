@@ -42,7 +42,7 @@ def _option(name: str, declaration: s.Setting, default: object) -> click.Option:
     ]
     switch = declaration.parse is s.switch
     return click.Option(
-        [s.flag(name), *["-c"] * (name == "config")],
+        [s.flag(name), *(["-c"] if name == "config" else [])],
         help=f"{declaration.help}  [{'; '.join(notes)}]",
         metavar="" if switch else "VALUE",
         multiple=isinstance(declaration.parse, s.Listing),

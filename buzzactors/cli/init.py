@@ -134,7 +134,7 @@ async def _join(options: BuzzOptions, name: str, wait: bool) -> bool:
         except (NetworkError, Unavailable, Rejected) as error:
             raise Fatal(explain(relay.url, error)) from None
         if advice != told:
-            click.echo((told := advice) + "\nWaiting for that; Ctrl-C is safe." * wait)
+            click.echo((told := advice) + ("\nWaiting for that; Ctrl-C is safe." if wait else ""))
         if not wait:
             return False
         await trio.sleep(ASK_EVERY)

@@ -94,9 +94,9 @@ def _status_lines(report: Json) -> Iterator[str]:
     else:
         yield "The service is not running, or is still starting."
     if "waiting" in report:
-        oldest = f" (the oldest for {span(report['oldest_undelivered_seconds'])})" * bool(
-            report["undelivered"]
-        )
+        oldest = ""
+        if report["undelivered"]:
+            oldest = f" (the oldest for {span(report['oldest_undelivered_seconds'])})"
         yield f"Unanswered messages: {report['waiting']}"
         yield f"Undelivered replies: {report['undelivered']}{oldest}"
     else:
@@ -105,7 +105,12 @@ def _status_lines(report: Json) -> Iterator[str]:
 
 def _audit_lines(lines: Sequence[Json], *, with_key: bool) -> list[str]:
     rows = [
-        [iso(e["at"]), *[e.get("key")] * with_key, e["event"], one_line(e["detail"], 400)]
+        [
+            iso(e["at"]),
+            *([e.get("key")] if with_key else []),
+            e["event"],
+            one_line(e["detail"], 400),
+        ]
         for e in lines
     ]
     return _table(rows)

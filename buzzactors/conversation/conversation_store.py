@@ -173,7 +173,9 @@ class ConversationStore:
     async def _finish(self, outcomes: list[Outcome], event: str, reason: str) -> None:
         self._queue = None
         ids = [id for outcome in outcomes for id in outcome.ids]
-        detail = " ".join([*ids[:3], *["…"] * (len(ids) > 3)]) + (f": {reason}" if reason else "")
+        detail = " ".join(ids if len(ids) <= 3 else [*ids[:3], "…"])
+        if reason:
+            detail += f": {reason}"
         await self._store.write(turns.finish, self.session, outcomes, event, detail)
         log.info("%s %s", event, detail)
 

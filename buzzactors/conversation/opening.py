@@ -22,18 +22,18 @@ async def open_session(
         cwd = await workspace.prepare(deps, message)
     except workspace.GitFailed as error:
         return Ended(Ending.FAILED, f"its worktree could not be made: {error}")
-    setup, own = (
-        await chat.session_setup(message),
-        options.by_channel.get(message.channel, ChannelOptions()),
-    )
-    has_tools = chat.policy.attended and not options.no_chat_tools
+    setup = await chat.session_setup(message)
+    own = options.by_channel.get(message.channel, ChannelOptions())
+    system_prompt, private_servers = setup.system_prompt, setup.private_mcp_servers
+    if own.system_prompt:
+        system_prompt += (f"[Channel Instructions]\n{own.system_prompt}",)
+    if chat.policy.attended and not options.no_chat_tools:
+        private_servers += (chat_tools.server_for(deps, session.key),)
     setup = attrs.evolve(
         setup,
-        system_prompt=setup.system_prompt
-        + (f"[Channel Instructions]\n{own.system_prompt}",) * bool(own.system_prompt),
+        system_prompt=system_prompt,
         mcp_servers=setup.mcp_servers + options.mcp_servers,
-        private_mcp_servers=setup.private_mcp_servers
-        + (chat_tools.server_for(deps, session.key),) * has_tools,
+        private_mcp_servers=private_servers,
         cwd=cwd,
         model=session.model or setup.model or own.model,
         mode=session.mode,

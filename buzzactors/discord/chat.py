@@ -80,7 +80,7 @@ class Discord(Chat):
         scheduled = bool(self._options.jobs or self._options.user_jobs)
         return [
             self._listener.spec(),
-            *[CronRunner(self._options, self._rest, self._store).spec()] * scheduled,
+            *([CronRunner(self._options, self._rest, self._store).spec()] if scheduled else []),
         ]
 
     async def session_setup(self, message: Message) -> SessionSetup:
@@ -114,7 +114,7 @@ class Discord(Chat):
                         posting.author.username,
                         posting.content,
                         model.time_of(posting.id),
-                        asked * ours,
+                        asked if ours else "",
                     )
                 )
         return said

@@ -25,12 +25,12 @@ async def examine(access: Access, network: Network, report: Callable[[Finding], 
             Finding(
                 "intents",
                 f"message content is {'on' if can_read else 'off'}",
-                cure * (not can_read),
+                "" if can_read else cure,
             )
         )
         guilds = await rest.call("GET", "/users/@me/guilds")
         cure = "invite it with the link from the developer portal"
-        report(Finding("servers", f"in {len(guilds)}", cure * (not guilds)))
+        report(Finding("servers", f"in {len(guilds)}", "" if guilds else cure))
     except Fatal as error:
         report(Finding.of_error("discord", error))
     except (Unavailable, Rejected) as error:

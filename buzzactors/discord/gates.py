@@ -33,7 +33,7 @@ class Company:
 
 def thread_name(text: str) -> str:
     name = " ".join(_GITHUB.sub(r"\1#\2", text.replace("@(role)", "")).split())
-    return name[:40] + "..." * (len(name) > 40) or "New conversation"
+    return f"{name[:40]}..." if len(name) > 40 else name or "New conversation"
 
 
 def sender_context(
@@ -108,11 +108,13 @@ class Gates:
             author.username,
             shown,
             channel=channel.home,
-            thread=thread * (not channel.is_dm),
+            thread="" if channel.is_dm else thread,
             is_bot=author.bot,
             at=sent_at,
         )
-        origin = Origin(channel.id, posting.id, thread, thread_name(text) * opens_thread, sender)
+        origin = Origin(
+            channel.id, posting.id, thread, thread_name(text) if opens_thread else "", sender
+        )
         limit = self.reply_policy.max_bot_turns or min(access.max_bot_turns, MOST_BOT_TURNS)
         return Message(
             posting.id,

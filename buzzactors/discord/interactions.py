@@ -67,7 +67,10 @@ def menu(what: str, choices: Choices, page: int) -> list[Json]:
         for label, to in (("◀", page - 1), ("▶", page + 1))
         if 0 <= to <= last
     ]
-    rows = [[{"type": 3, "custom_id": f"{what} pick", "options": options}] * bool(options), turns]
+    rows = [
+        [{"type": 3, "custom_id": f"{what} pick", "options": options}] if options else [],
+        turns,
+    ]
     return [{"type": 1, "components": row} for row in rows if row]
 
 

@@ -73,5 +73,5 @@ async def transcribe(
         return AttachmentBlocks((failed,), remarks=("> 🎤 (transcription failed)",))
     heard = text_block(f"[Voice message transcript]: {well_formed(text)}")
     return AttachmentBlocks(
-        (heard,), remarks=(f"> 🎤 {one_line(text, 1500)}",) * stt.echo_transcript
+        (heard,), remarks=(f"> 🎤 {one_line(text, 1500)}",) if stt.echo_transcript else ()
     )

@@ -31,7 +31,7 @@ def build_prompt(prompt_input: PromptInput) -> BuiltPrompt:
         attached = prompt_input.attachment_blocks.get(message.id, AttachmentBlocks())
         theirs = (
             *attached.before,
-            *[text_block(message.text)] * bool(message.text),
+            *([text_block(message.text)] if message.text else []),
             *attached.after,
         )
         blocks.append(_tagged("sender_context", _json(Origin.of(message).sender)))

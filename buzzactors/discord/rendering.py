@@ -53,7 +53,7 @@ def _tool_lines(tools: Sequence[Tool], display: str, *, most: int) -> list[str]:
     failed = sum(tool.status == "failed" for tool in finished)
     counts = [f"{mark} {n}" for mark, n in (("✅", len(finished) - failed), ("❌", failed)) if n]
     if display == "compact":
-        return [" · ".join([*counts, *[f"🔧 {len(running)}"] * bool(running)]) + " tool(s)"]
+        return [" · ".join([*counts, *([f"🔧 {len(running)}"] if running else [])]) + " tool(s)"]
     done = (
         [" · ".join(counts) + " tool(s) completed"]
         if len(finished) > most
@@ -142,6 +142,6 @@ def _width(text: str) -> int:
     return sum(
         0
         if unicodedata.category(c) in ("Mn", "Me", "Cf")
-        else 1 + (unicodedata.east_asian_width(c) in "WF")
+        else (2 if unicodedata.east_asian_width(c) in "WF" else 1)
         for c in text
     )

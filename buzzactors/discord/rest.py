@@ -93,7 +93,8 @@ class Rest:
             try:
                 return await self.call(method, route, *ids, body=body)
             except Unavailable as error:
-                failures += not error.after
+                if not error.after:
+                    failures += 1
                 if failures == 1 and not error.after:
                     log.warning("Discord does not answer: %s", error)
                 await trio.sleep(error.after or backoff(failures))
@@ -109,7 +110,8 @@ class Rest:
             waits.append(self._recent[-share] + 1)
         if "/interactions" not in template and (wait := max(waits) - now) > 0:
             raise Unavailable("Discord's rate limit is reached", max(wait, 0.005))
-        self._recent.extend([now] * counted)
+        if counted:
+            self._recent.append(now)
         if bucket:
             bucket.remaining -= 1
 
@@ -135,7 +137,7 @@ class Rest:
             answer = json.loads(response.body or b"null")
         except (ValueError, RecursionError):
             raise Unavailable(
-                f"HTTP {response.status}, and not from Discord", 5 * (response.status == 429)
+                f"HTTP {response.status}, and not from Discord", 5 if response.status == 429 else 0
             ) from None
         if 200 <= response.status < 300:
             return answer
@@ -164,10 +166,10 @@ def _number(value: object) -> float:
         number = float(str(value))
     except ValueError:
         return 0
-    return number if 0 <= number <= LONGEST_WAIT else LONGEST_WAIT * (number > 0)
+    return min(number, LONGEST_WAIT) if number > 0 else 0
 
 
 def mentions_allowed(*, users: bool = False, only: tuple[str, ...] = ()) -> Json:
     """For every write. Roles and @everyone never ping."""
-    allowed: Json = {"parse": ["users"] * users, "replied_user": False}
+    allowed: Json = {"parse": ["users"] if users else [], "replied_user": False}
     return {"allowed_mentions": allowed | ({"users": list(only[:100])} if only else {})}

@@ -52,8 +52,10 @@ class PendingReactions:
         )
         if self.reactions.remove_after_reply:
             return self.react(origin.channel, origin.message, emoji, hold / 1000)
-        for one in (emoji, *[CHEERFUL[int(origin.message) % len(CHEERFUL)]] * (mood == "done")):
-            self.react(origin.channel, origin.message, one)
+        self.react(origin.channel, origin.message, emoji)
+        if mood == "done":
+            cheer = CHEERFUL[int(origin.message) % len(CHEERFUL)]
+            self.react(origin.channel, origin.message, cheer)
 
     def saw_bot_in(self, thread: str) -> None:
         self.crowded.put(thread, True, 30 * 86400)

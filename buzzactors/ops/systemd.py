@@ -39,7 +39,9 @@ class Systemd:
             )
             running = health.root.children["conversations"].figures.get("turns_running", 0)
             status = one_line(troubles, 300) or f"Serving; turns running: {running}"
-            self.notify(f"STATUS={status}", *["WATCHDOG=1"] * bool(self._watchdog and not dead))
+            self.notify(
+                f"STATUS={status}", *(["WATCHDOG=1"] if self._watchdog and not dead else [])
+            )
             if dead:
                 log.error("not feeding the watchdog: %s", troubles)
             await trio.sleep(min(STATUS_EVERY, self._watchdog / 3 or STATUS_EVERY))

@@ -288,11 +288,11 @@ def _default_state_dir(
     if buzz and buzz.keys:
         # Desktop runs one key on several relays at once.
         host = re.sub(r"\W", "-", urlsplit(buzz.relay_url).netloc)
-        names.append(buzz.keys.public + f"-{host}" * ("BUZZ_MANAGED_AGENT" in env))
+        names.append(buzz.keys.public + (f"-{host}" if "BUZZ_MANAGED_AGENT" in env else ""))
     if discord:
         # A token's first part is the bot's id, and survives a reset of the token.
         id, dot, _ = discord.access.bot_token.partition(".")
-        names.append("discord" + f"-{re.sub(r'[^A-Za-z0-9]', '', id)}" * bool(dot))
+        names.append("discord" + (f"-{re.sub(r'[^A-Za-z0-9]', '', id)}" if dot else ""))
     # A bot that takes on its second chat keeps the directory of its first.
     folders = [bots.user_state() / name for name in names]
     return next((folder for folder in folders if folder.exists()), folders[0])

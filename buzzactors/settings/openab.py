@@ -90,7 +90,7 @@ def discord_options(file: ConfigFile, env: Mapping[str, str]) -> d.DiscordOption
         else None,
         home / "thread_map.json",
     )
-    secrets.register(options.access.bot_token, stt.api_key * stt.enabled)
+    secrets.register(options.access.bot_token, stt.api_key if stt.enabled else "")
     return options
 
 

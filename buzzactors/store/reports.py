@@ -121,8 +121,10 @@ def _summary(story: Json, *, restarted: bool) -> str:
             if refused
             else ", not yet delivered"
         )
-    state += " after a restart" * restarted
-    state += f" (the agent crashed under it {story['crashes']} times)" * bool(story["crashes"])
+    if restarted:
+        state += " after a restart"
+    if story["crashes"]:
+        state += f" (the agent crashed under it {story['crashes']} times)"
     return f"{state}: {story['reason']}" if story["reason"] else str(state)
 
 

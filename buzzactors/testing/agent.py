@@ -217,7 +217,8 @@ class AgentRun:
     def _begin_turn(self, request: Json) -> None:
         agent, id = self._agent, request["params"]["sessionId"]
         turn = AgentTurn(id, request["params"], list(agent.saved.get(id, ())), self)
-        agent.overlaps += id in self.busy
+        if id in self.busy:
+            agent.overlaps += 1
         self.busy[id] = turn
 
         async def run() -> Json:

@@ -125,8 +125,10 @@ class StandInDiscord(DiscordWorld):
                     "banner": None,
                     "owner": False,
                 }
-                return [guild | {"permissions": "0", "features": []}] * (
-                    int(query.get("after", 0)) < int(self.guild)
+                return (
+                    [guild | {"permissions": "0", "features": []}]
+                    if int(query.get("after", 0)) < int(self.guild)
+                    else []
                 )
             case "POST", "users", "@me", "channels":
                 return self.channels[self.open_dm(self.owner | {"id": body["recipient_id"]})]
@@ -201,7 +203,7 @@ class StandInDiscord(DiscordWorld):
                 return self.channels[self.open_thread(message, self.bot, body["name"])]
             case "PUT" | "DELETE", "reactions", emoji, "@me":
                 others = [one for one in self.reactions[id] if one != unquote(emoji)]
-                self.reactions[id] = others + [unquote(emoji)] * (method == "PUT")
+                self.reactions[id] = others + ([unquote(emoji)] if method == "PUT" else [])
             case _:
                 raise ApiError(404, 0, "404: Not Found")
         return None

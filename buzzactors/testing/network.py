@@ -115,7 +115,7 @@ class MemoryNetwork:
         timeout: float = REQUEST_TIMEOUT,
     ) -> Response:
         server, parts = await self._reach(url), urlsplit(url)
-        path = parts.path + f"?{parts.query}" * bool(parts.query)
+        path = parts.path + (f"?{parts.query}" if parts.query else "")
         response = self.intercept(method, path, body) or server.http(method, path, headers, body)
         await trio.lowlevel.checkpoint()
         if method != "GET" and path != "/query" and self.lose_an_answer():

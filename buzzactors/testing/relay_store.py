@@ -183,7 +183,8 @@ class EventStore:
             ["closed"],
         ]
         tags += [["hidden"], *(["p", key] for key in room.members)] if room.type == "dm" else []
-        tags += [["archived", "true"]] * room.archived
+        if room.archived:
+            tags.append(["archived", "true"])
         members = [["p", key, "", role] for key, role in room.members.items()]
         for kind, rest in ((Kind.CHANNEL, tags), (Kind.MEMBERS, members)):
             older = self._newest.get((kind, self.keys.public, room.id))

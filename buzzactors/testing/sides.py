@@ -142,7 +142,11 @@ class BuzzSide(Side):
         user = self._sibling if bot and self._sibling else harness.owner
         tags = [await user.attach(name, data) for name, data in (files or {}).items()]
         event = await user.say(
-            place.channel, text, to=harness.bot.public * mention, under=place.root, tags=tags
+            place.channel,
+            text,
+            to=harness.bot.public if mention else "",
+            under=place.root,
+            tags=tags,
         )
         return Sent(event.id, place)
 
@@ -150,7 +154,7 @@ class BuzzSide(Side):
         tags = [
             ["h", sent.place.channel],
             ["e", sent.id],
-            *[["p", self.harness.bot.public]] * mention,
+            *([["p", self.harness.bot.public]] if mention else []),
         ]
         await self.harness.owner.publish(Kind.EDIT, tags, text)
 
@@ -221,16 +225,13 @@ class DiscordSide(Side):
     ) -> Sent:
         discord = self.harness.discord
         by = discord.other_bot if bot else discord.owner
-        return Sent(
-            discord.say(place.channel, f"<@{discord.bot['id']}> " * mention + text, by, files)[
-                "id"
-            ],
-            place,
-        )
+        words = f"<@{discord.bot['id']}> {text}" if mention else text
+        return Sent(discord.say(place.channel, words, by, files)["id"], place)
 
     async def edit(self, sent: Sent, text: str, *, mention: bool) -> None:
         discord = self.harness.discord
-        discord.edit(sent.place.channel, sent.id, f"<@{discord.bot['id']}> " * mention + text)
+        words = f"<@{discord.bot['id']}> {text}" if mention else text
+        discord.edit(sent.place.channel, sent.id, words)
 
     async def delete(self, sent: Sent) -> None:
         self.harness.discord.delete(sent.place.channel, sent.id)

@@ -69,7 +69,7 @@ class User:
         """`to` is the key to mention, and `under` the message to reply to."""
         thread = thread_tags(under.thread_root or under.id, under.id) if under else []
         return await self.publish(
-            kind, [["h", channel], *thread, *[["p", to]] * bool(to), *tags], text, at
+            kind, [["h", channel], *thread, *([["p", to]] if to else []), *tags], text, at
         )
 
     async def attach(self, name: str, data: bytes) -> Tag:
