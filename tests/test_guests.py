@@ -3,6 +3,7 @@
 import json
 import os
 import socket
+import sys
 from pathlib import Path
 
 import pytest
@@ -382,6 +383,30 @@ async def test_codexs_work_belongs_to_the_turn_that_began_it():
     assert is_guests("UserPromptSubmit", "owner's")
     record.latest = codex.PromptOrigin(guest=False)
     assert is_guests("PreToolUse", "guest's")
+
+
+async def test_what_a_guest_left_running_in_codex_is_refused_after_an_eviction_too(harness):
+    async def hook(name):
+        config = json.loads(harness.launcher.env["CODEX_CONFIG"])
+        address = config["hooks"][name][0]["hooks"][0]["command"].rpartition(" @")[2]
+        event = {"hook_event_name": name, "session_id": "session-1", "turn_id": "the guest's"}
+        with socket.socket(socket.AF_UNIX) as sock:
+            sock.connect(f"\0{address}")
+            sock.sendall(json.dumps(event).encode())
+            sock.shutdown(socket.SHUT_WR)
+            await trio.sleep(1)
+            return sock.recv(8, socket.MSG_DONTWAIT)
+
+    if sys.platform != "linux":
+        pytest.skip("needs a socket without a file")
+    act_as_codex(harness)
+    room, other = await harness.channel("a"), await harness.channel("b")
+    await harness.start(respond_to="anyone", max_sessions=1)
+    await harness.ask(room, "hi", by=harness.new_user())
+    assert await hook("UserPromptSubmit") == b"allowed"
+    await harness.ask(other, "hi")
+    await harness.ask(room, "thanks")
+    assert await hook("PreToolUse") == b""
 
 
 async def test_codexs_hook_blocks_the_call_if_the_service_is_gone():

@@ -22,6 +22,7 @@ class Guard:
     def __init__(
         self,
         child: Child,
+        session_id: str,
         request: m.Open,
         *,
         guests: Guests,
@@ -33,8 +34,8 @@ class Guard:
         self._guests = guests
         self._config = config
         self._permissions = permissions
-        self._hooks = codex.HookRecord()
-        self._without_hook: Clearance | None = None
+        self._hooks = guests.hook_record(session_id)
+        self._at_opening: Clearance | None = None
         self._guests_calls: deque[str] = deque(maxlen=MAX_TOOLS)  # that outlasted their turns
 
     async def check_guests(self) -> Ended | None:
@@ -94,10 +95,9 @@ class Guard:
 
     async def _clearance(self) -> Clearance:
         # A session keeps the hooks that it opened with, so a missing one stays missing.
-        if self._without_hook:
-            return self._without_hook
+        if self._child.quirks.needs_our_hook and self._at_opening and self._at_opening.obstacle:
+            return self._at_opening
         offered, cwd = self._config.for_guests, self._request.setup.cwd
         clearance = await self._guests.clearance(self._child, offered, cwd)
-        if clearance.obstacle and self._child.quirks.needs_our_hook:
-            self._without_hook = clearance
+        self._at_opening = self._at_opening or clearance
         return clearance

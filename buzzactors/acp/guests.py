@@ -13,10 +13,12 @@ from buzzactors.acp.jsonrpc import RpcError
 from buzzactors.acp.options import AgentOptions
 from buzzactors.acp.process import Launcher
 from buzzactors.acp.quirks import OPENCODE_ASKING_MODE
+from buzzactors.base.cache import Cache
 from buzzactors.base.finding import Finding
 
 # OpenClaw's Gateway can be given other settings, or another user, while our child runs.
 POLICY_FRESH_FOR, GATEWAY_FRESH_FOR = 5, 300
+REMEMBERED_SESSIONS = 1024
 
 _CURES = (
     "admit only listed people (--respond-to allowlist, or allowed_users on Discord), "
@@ -46,6 +48,7 @@ class Guests:
         self._launcher = launcher
         self._cwd = cwd
         self._tell = tell
+        self._hook_records: Cache[str, codex.HookRecord] = Cache(REMEMBERED_SESSIONS)
         self._looking = trio.Lock()
         self._policy: openclaw.ToolPolicy | RpcError | None = None
         self._gateway: Finding | None = None
@@ -66,6 +69,12 @@ class Guests:
         if child.quirks.has_gateway and isinstance(self._policy, openclaw.ToolPolicy):
             return Clearance(directive=self._policy.guest_directive)
         return Clearance(mode=modes.asking(child.quirks, offered or ()))
+
+    def hook_record(self, session_id: str) -> codex.HookRecord:
+        """It outlasts a closing of the session, as Codex's sub-agents do."""
+        record = self._hook_records.get(session_id) or codex.HookRecord()
+        self._hook_records.put(session_id, record, math.inf)
+        return record
 
     async def secrets(self, child: Child) -> Finding:
         hiding = self._launcher.hiding

@@ -97,7 +97,12 @@ class OpenSession:
         )
         self._permissions = Permissions(request.caller, self._answer_request, deps.tasks)
         self.guard = Guard(
-            child, request, guests=deps.guests, config=self.config, permissions=self._permissions
+            child,
+            id,
+            request,
+            guests=deps.guests,
+            config=self.config,
+            permissions=self._permissions,
         )
         self._listening = False  # until the first prompt, all that it says is replayed history
         self._late: RunningPrompt | None = None
