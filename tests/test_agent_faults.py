@@ -223,10 +223,16 @@ async def test_a_conversation_that_keeps_crashing_is_parked_alone(harness, room,
     harness.crashes.clear()
 
 
-async def test_a_session_that_hermes_takes_to_be_busy_goes_on_in_a_fork(harness):
+def act_as_hermes(harness, first_turn):
+    """After that turn, it takes the session to be busy for as long as its process lasts."""
+
     async def script(turn):
-        if turn.session_id == "session-1":
+        if len(harness.agent.turns) == 1:
+            await first_turn(turn)
             raise AgentError(-32603, "Internal error")
+        first = harness.agent.turns[0]
+        if (turn.run, turn.session_id) == (first.run, first.session_id):
+            return turn.say("Queued for the next turn.")
         await echo(turn)
 
     async def fork(params):
@@ -235,11 +241,34 @@ async def test_a_session_that_hermes_takes_to_be_busy_goes_on_in_a_fork(harness)
         return {"sessionId": "fork"}
 
     harness.agent.greeting["agentInfo"]["name"], harness.agent.script = "hermes-agent", script
-    harness.agent.handlers["session/fork"], room = fork, await harness.channel()
+    harness.agent.handlers["session/fork"] = fork
+
+
+@pytest.mark.parametrize(("can_fork", "children"), [(True, 1), (False, 2)])
+async def test_a_session_that_hermes_takes_to_be_busy_goes_on(harness, can_fork, children):
+    act_as_hermes(harness, echo)
+    if not can_fork:
+        del harness.agent.handlers["session/fork"]
+    room = await harness.channel()
     await harness.start()
     assert "Internal error" in await harness.ask(room, "one")
     assert await harness.ask(room, "two") == "You said: two\nEarlier in this session: one"
-    assert len(harness.launcher.processes) == 1
+    assert len(harness.launcher.processes) == children
     await harness.crash()
     await harness.start()
     assert (await harness.ask(room, "three")).endswith("one | two")
+
+
+async def test_an_error_that_hermes_gives_long_after_a_cancel_leads_to_a_fork_too(harness):
+    async def slow_to_stop(turn):
+        turn.ignores_cancel = True
+        await trio.sleep(10)
+
+    act_as_hermes(harness, slow_to_stop)
+    room, other = await harness.channel("a"), await harness.channel("b")
+    await harness.start()
+    await harness.mention(room, "one")
+    await started(harness)
+    await harness.mention(other, "sleep:20")
+    await harness.ask(room, "!cancel")
+    assert (await harness.ask(room, "two")).startswith("You said: two")

@@ -8,7 +8,7 @@ import trio
 
 from buzzactors.acp import config, modes, openclaw, opencode, quirks
 from buzzactors.acp import messages as m
-from buzzactors.acp.child import Child
+from buzzactors.acp.child import Child, ChildGone
 from buzzactors.acp.jsonrpc import RpcError
 from buzzactors.acp.session import SHORT_TIMEOUT, OpenSession, SessionDependencies
 from buzzactors.base.text import Json, dig, objects, well_formed
@@ -86,9 +86,11 @@ class Opening:
         """The copy has the same history, and its totals start from nothing."""
         try:
             result = await self._call("session/fork", {"sessionId": stuck_id, **self._params("")})
+            id = self._new_id_in(result)
         except RpcError as error:
-            raise RestoreFailed(f"copying the stuck session failed: {error}") from None
-        id = self._new_id_in(result)
+            # Only a new process can take the session up again.
+            self._child.kill(reason := f"it cannot fork a stuck session: {error}")
+            raise ChildGone(m.Ending.INTERRUPTED, reason) from None
         return self._listen(id, records.Reading(), stored_id=id), dict(result)
 
     def _doubts(self, reading: records.Reading | None) -> bool:

@@ -168,8 +168,7 @@ class OpenSession:
             ended = turn.stopped or Ended(gone.ending, str(gone))
         except RpcError as error:
             ended = turn.stopped or _ended_by(error)
-            if self.child.quirks.error_leaves_session_busy:
-                self.child.stuck_sessions.add(self.id)
+            self._after_failed_prompt()
         finally:
             self._permissions.withdraw_all()
             self.guard.on_turn_end(turn)
@@ -190,12 +189,12 @@ class OpenSession:
         has_to_ask = self._deps.asks_about_all(for_guest=turn.guest)
         if self.child.quirks.takes_claude_options and has_to_ask != self._asks_about_all:
             return Ended(Ending.NOT_OPEN, "it was opened for another role")
-        if self.id in self.child.stuck_sessions:
-            return Ended(Ending.NOT_OPEN, "the agent takes it to be busy")
         if self._runaway:
             with turn.until_stopped():
                 await self._outwait_runaway()
             turn.transcript, turn.heard = Transcript(), trio.current_time()
+        if self.id in self.child.stuck_sessions:
+            return turn.stopped or Ended(Ending.NOT_OPEN, "the agent takes it to be busy")
         blocks = self._blocks(prompt.blocks, guest=turn.guest)
         if turn.guest:
             with turn.until_stopped():
@@ -229,9 +228,16 @@ class OpenSession:
     async def _outwait_runaway(self) -> None:
         """Ends when that prompt returns, or when the child is replaced for ignoring us."""
         if self._runaway:
-            with suppress(RpcError, ChildGone):
-                await self._runaway.wait()
+            try:
+                with suppress(ChildGone):
+                    await self._runaway.wait()
+            except RpcError:
+                self._after_failed_prompt()
             self._runaway = None
+
+    def _after_failed_prompt(self) -> None:
+        if self.child.quirks.error_leaves_session_busy:
+            self.child.stuck_sessions.add(self.id)
 
     def _ended_with(self, result: object, turn: RunningPrompt) -> Ended:
         reason = one_line(str(dig(result, "stopReason")), 80)
