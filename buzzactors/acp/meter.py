@@ -13,7 +13,7 @@ from buzzactors.store.records import Reading
 Amounts = dict[str, float]  # by the fields of Usage
 
 USUAL_CONTEXT = 10_000  # An agent's instructions and tools take about so many tokens.
-# Each call is taken to add this share of the first. Too much only makes us look earlier.
+# Each call is taken to add this share of the first. It is high, since a stop can be undone.
 GROWTH = 0.5
 
 _TOTALS_IN_UPDATES = {
