@@ -10,8 +10,9 @@ import pytest
 import trio
 
 from buzzactors import settings
-from buzzactors.acp import codex, opencode, quirks
+from buzzactors.acp import codex, opencode, permissions, quirks
 from buzzactors.acp.hiding import Hiding
+from buzzactors.actors import Mailbox
 from buzzactors.base.errors import Misconfigured
 from buzzactors.testing.agent import echo
 from tests.helpers import failing, started
@@ -407,6 +408,18 @@ async def test_what_a_guest_left_running_in_codex_is_refused_after_an_eviction_t
     await harness.ask(other, "hi")
     await harness.ask(room, "thanks")
     assert await hook("PreToolUse") == b""
+
+
+async def test_a_call_that_the_hook_refuses_as_one_too_many_is_explained(autojump_clock):
+    caller = Mailbox()
+    async with trio.open_nursery() as tasks:
+        asked = permissions.Permissions(caller, [].append, tasks)
+        for number in range(permissions.MAX_OPEN):
+            tasks.start_soon(asked.ask_ahead, str(number), {})
+        await trio.sleep(0.1)
+        assert not await asked.ask_ahead("one more", {})
+        asked.withdraw_all()
+    assert "things at once" in (await caller.receive()).message.reason
 
 
 async def test_codexs_hook_blocks_the_call_if_the_service_is_gone():

@@ -15,6 +15,7 @@ MAX_OPEN = 64
 # OpenCode sends a call's arguments just after it has asked about the call.
 DETAILS_WITHIN = 0.25
 
+_TOO_MANY = f"the agent asked for over {MAX_OPEN} things at once"
 _numbers = count()
 
 
@@ -41,7 +42,7 @@ class Permissions:
     def add(self, id: object, params: Json, *, call_id: str, call: Json, for_guest: bool) -> None:
         request = _Request(id, objects(params.get("options")), call_id, call)
         if len(self._open) >= MAX_OPEN:
-            self.refuse(id, f"the agent asked for over {MAX_OPEN} things at once")
+            self.refuse(id, _TOO_MANY)
         elif not _option(request, "allow_once"):
             self._answer(request, allow=False)
             self._caller.notify(
@@ -54,10 +55,11 @@ class Permissions:
 
     async def ask_ahead(self, call_id: str, call: Json) -> bool:
         """About a guest's call, which the agent may go on to ask about in ACP too."""
-        if len(self._open) >= MAX_OPEN:
-            return False
         waiter = Envelope(None)
-        self._ask(_Request(waiter, [], call_id, call), for_guest=True)
+        if len(self._open) >= MAX_OPEN:
+            self.refuse(waiter, _TOO_MANY)
+        else:
+            self._ask(_Request(waiter, [], call_id, call), for_guest=True)
         if allowed := bool(await waiter.wait()):
             self._approved_ahead[call_id] = call["rawInput"]
         return allowed
