@@ -38,14 +38,19 @@ async def environment(
     if "--pure" in launcher.argv:
         raise KeepsPluginsOut(f"--pure keeps our plugin out; set {_PURE}=1 in its place")
     env = _without_npm_retries(launcher)
-    if launcher.env.get(_PURE, "").lower() not in ("", "0", "false"):
-        for folder in folders:
-            if (await _debug(launcher, folder, "config")).get("plugin"):
-                cure = "unset it, or remove OpenCode's other plugins"
-                raise KeepsPluginsOut(f"{_PURE} keeps our plugin out; {cure}")
+    is_pure = launcher.env.get(_PURE, "").lower() not in ("", "0", "false")
+    resolved: dict[Path, Json] = {}  # its configuration, by folder
+    for folder in folders if is_pure or must_ask else ():
+        resolved[folder] = await _debug(launcher, folder, "config")
+        if is_pure and resolved[folder].get("plugin"):
+            cure = "unset it, or remove OpenCode's other plugins"
+            raise KeepsPluginsOut(f"{_PURE} keeps our plugin out; {cure}")
+    if is_pure:
         env[_PURE] = "0"  # It has no other plugin to keep out.
     if must_ask:
-        mode = _asking_mode([await _default_agent(launcher, folder) for folder in folders])
+        mode = _asking_mode(
+            [await _default_agent(launcher, folder, resolved[folder]) for folder in folders]
+        )
         config["agent"] = (config.get("agent") or {}) | {OPENCODE_ASKING_MODE: mode}
     config["plugin"] = [*(config.get("plugin") or []), _PLUGIN.as_uri()]
     return env | {_VARIABLE: json.dumps(config)}
@@ -95,8 +100,8 @@ async def _debug(launcher: Launcher, folder: Path, *what: str) -> Json:
     return answer
 
 
-async def _default_agent(launcher: Launcher, folder: Path) -> Json:
-    name = (await _debug(launcher, folder, "config")).get("default_agent") or "build"
+async def _default_agent(launcher: Launcher, folder: Path, config: Json) -> Json:
+    name = config.get("default_agent") or "build"
     agent = await _debug(launcher, folder, "agent", str(name))
     rules, tools = objects(agent.get("permission")), agent.get("tools")
     fields = [rule.get(field) for rule in rules for field in ("permission", "pattern", "action")]
