@@ -11,7 +11,7 @@ import attrs
 import trio
 
 from buzzactors.acp import messages as m
-from buzzactors.acp import modes, quirks
+from buzzactors.acp import quirks
 from buzzactors.acp.child import Child, ChildGone
 from buzzactors.acp.child_supervisor import CannotStart, ChildSupervisor, Demands, start_child
 from buzzactors.acp.guests import Guests
@@ -119,8 +119,7 @@ class _Actor:
 
     async def _start_child(self, number: int) -> Child:
         agent = self._agent
-        mode = agent.options.permission_mode
-        must_ask = mode in modes.DENY_ALL or (agent.admits_guests and mode != "bypass-permissions")
+        must_ask = self._deps.asks_about_all(for_guest=True)
         child = await start_child(
             self._tasks,
             agent.launcher,

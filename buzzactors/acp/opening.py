@@ -45,7 +45,7 @@ class Opening:
             starting_mode = request.starting_mode
         if request.cut_off and child.quirks.runs_outlive_child:
             # With `prefixCwd: false` this prompt would never be answered.
-            await self._call("session/prompt", {"sessionId": id, "prompt": [m.text_block("/stop")]})
+            await self._give_command(id, "/stop")
         await self._configure(session, starting_mode)
         if restored and self._cost_in_doubt:
             await self._ask_for_cost(id)
@@ -103,9 +103,8 @@ class Opening:
         return "cost" in reading.totals and may_have_died
 
     async def _ask_for_cost(self, id: str) -> None:
-        prompt = [m.text_block(quirks.CLAUDES_FREE_COMMAND)]
         try:
-            await self._call("session/prompt", {"sessionId": id, "prompt": prompt})
+            await self._give_command(id, quirks.CLAUDES_FREE_COMMAND)
         except RpcError as error:
             log.warning("cannot learn the cost so far: %s", error, extra={"key": self._request.key})
 
@@ -114,8 +113,8 @@ class Opening:
         if self._child.quirks.has_gateway and not self._agent_id:
             own_key = openclaw.new_key()
         result = await self._start(own_key)
-        id = result["sessionId"]
-        return self._listen(id, records.Reading(), stored_id=own_key or id), result
+        id = self._new_id_in(result)
+        return self._listen(id, records.Reading(), stored_id=own_key or id), dict(result)
 
     def _listen(self, id: str, reading: records.Reading | None, *, stored_id: str) -> OpenSession:
         self._child.routes[id] = session = OpenSession(
@@ -179,13 +178,11 @@ class Opening:
             params = {"cursor": page["nextCursor"]}
         return False
 
-    async def _start(self, own_key: str) -> Json:
+    async def _start(self, own_key: str) -> Any:
         params = self._params(own_key)
         if self._request.wipe and "sessionKey" in params["_meta"]:
             params["_meta"]["resetSession"] = True  # or OpenClaw keeps the key's history
-        result = await self._call("session/new", params)
-        self._new_id_in(result)
-        return dict(result)
+        return await self._call("session/new", params)
 
     def _new_id_in(self, result: object) -> str:
         id = dig(result, "sessionId")
@@ -279,6 +276,9 @@ class Opening:
         if not mode and may_be_ours and session.config.current("mode") in child.quirks.asking_modes:
             mode = starting_mode
         await session.config.choose("mode", mode)
+
+    async def _give_command(self, id: str, command: str) -> None:
+        await self._call("session/prompt", {"sessionId": id, "prompt": [m.text_block(command)]})
 
     async def _call(self, method: str, params: Json) -> Any:
         give_up = trio.current_time() + RATIONING_PATIENCE

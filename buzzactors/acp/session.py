@@ -61,7 +61,7 @@ class SessionDependencies:
     admits_guests: bool
 
     def asks_about_all(self, *, for_guest: bool) -> bool:
-        """Whether Claude must ask even about reads, which is fixed as a session opens."""
+        """Whether the agent must be able to ask about every tool, reads included."""
         mode = self.options.permission_mode
         if mode in modes.DENY_ALL:  # Here a trusted turn can do only what needs no asking.
             return for_guest
@@ -186,6 +186,7 @@ class OpenSession:
         )
 
     async def _prompt(self, turn: RunningPrompt, prompt: m.Prompt) -> Ended:
+        # What Claude asks about is fixed as its session opens.
         has_to_ask = self._deps.asks_about_all(for_guest=turn.guest)
         if self.child.quirks.takes_claude_options and has_to_ask != self._asks_about_all:
             return Ended(Ending.NOT_OPEN, "it was opened for another role")
@@ -229,8 +230,9 @@ class OpenSession:
         """Ends when that prompt returns, or when the child is replaced for ignoring us."""
         if self._runaway:
             try:
-                with suppress(ChildGone):
-                    await self._runaway.wait()
+                await self._runaway.wait()
+            except ChildGone:
+                pass
             except RpcError:
                 self._after_failed_prompt()
             self._runaway = None
