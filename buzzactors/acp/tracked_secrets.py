@@ -28,7 +28,7 @@ def apart_from_tracked(
     tokens = {
         real: found
         for real in (real_path(secret.path) for secret in paths)
-        if os.path.isfile(real) and (found := secrets.found_in_file(real))
+        if (found := secrets.found_in_file(real))
     }
     in_git = _tokens_in_git(list(tokens), hiding)
     to_cover, tracked = [], []

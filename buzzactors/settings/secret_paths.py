@@ -199,12 +199,10 @@ def _linked_from(folder: SecretPath, needed: Sequence[Path]) -> Iterator[SecretP
 
 def _content_of_volume(folder: Path) -> Path | None:
     """A Kubernetes volume has only links, into a subfolder that each update replaces."""
-    content = real_path(folder / "..data")
-    return (
-        content
-        if os.path.islink(folder / "..data") and content.parent == real_path(folder)
-        else None
-    )
+    if not os.path.islink(link := folder / "..data"):
+        return None
+    content = real_path(link)
+    return content if content.parent == real_path(folder) else None
 
 
 def _volumes_around(paths: Sequence[SecretPath], needed: Sequence[Path]) -> Iterator[SecretPath]:
