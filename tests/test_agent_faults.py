@@ -6,7 +6,7 @@ import trio
 from buzzactors.acp import jsonrpc, transcript
 from buzzactors.conversation.turn import Turn
 from buzzactors.testing.agent import AgentError, Crash, echo
-from tests.helpers import failing, hang, key_of, started, when
+from tests.helpers import failing, hang, key_of, started, texts, when
 
 
 async def crash(_):
@@ -146,7 +146,7 @@ async def test_an_ignored_cancel_is_told_and_the_child_replaced_once_others_are_
     assert "Cancelled" in (await harness.answer(asked, within=6)).content
     assert await harness.ask(room, "next") == "You said: next\nEarlier in this session: deaf"
     assert len(harness.replies(bystander)) == len(harness.replies(asked)) == 1
-    assert [turn.text for turn in harness.agent.turns].count("sleep:20") == 1
+    assert texts(harness).count("sleep:20") == 1
     assert (len(harness.launcher.processes), harness.agent.overlaps) == (2, 0)
 
 
@@ -184,7 +184,7 @@ async def test_openclaw_is_told_to_stop_its_old_run_before_a_continuation(harnes
     await started(harness)
     harness.kill_child()
     assert (await harness.answer(asked)).content.startswith("You said: sleep:5")
-    assert [turn.text for turn in harness.agent.turns] == ["sleep:5", "/stop", "sleep:5"]
+    assert texts(harness) == ["sleep:5", "/stop", "sleep:5"]
 
 
 async def test_an_agent_that_rations_sessions_is_waited_for(harness, room):

@@ -15,7 +15,7 @@ from buzzactors.acp.hiding import Hiding
 from buzzactors.actors import Mailbox
 from buzzactors.base.errors import Misconfigured
 from buzzactors.testing.agent import echo
-from tests.helpers import failing, started
+from tests.helpers import failing, started, texts
 
 REFUSAL = "I cannot work for guests here"
 CODEX_MODES = ("agent", "read-only", "agent-full-access")
@@ -180,7 +180,7 @@ async def test_an_owners_message_that_shares_a_refused_turn_is_still_answered(ha
     discord.say(thread, "a guest's", discord.new_user("guest"))
     discord.say(thread, "the owner's")
     await trio.sleep(30)
-    assert [turn.text for turn in harness.agent.turns] == ["sleep:5", "the owner's"]
+    assert texts(harness) == ["sleep:5", "the owner's"]
     assert "interrupted" not in harness.agent.turns[1].prompt
     assert sum(REFUSAL in post["content"] for post in discord.posts(thread)) == 1
 

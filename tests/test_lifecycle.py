@@ -10,7 +10,7 @@ import trio
 from buzzactors.acp.messages import Opened, SessionLost
 from buzzactors.conversation import lifecycle as life
 from buzzactors.conversation.lifecycle import Effect, State
-from tests.helpers import audit, failing, hang, key_of, started
+from tests.helpers import audit, failing, hang, key_of, started, texts
 
 EVENTS = typing.get_args(life.Event)
 # Rows are states. A cell is the next state's initial, = for no change, or . for impossible.
@@ -140,7 +140,7 @@ async def test_when_every_slot_is_in_a_turn_work_waits_in_order(harness):
         asked = await harness.mention(channel, channel)
         await trio.sleep(0.5)
     await harness.answer(asked)
-    assert [turn.text for turn in harness.agent.turns] == channels
+    assert texts(harness) == channels
     assert most == 2
 
 

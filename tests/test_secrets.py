@@ -11,7 +11,6 @@ from pathlib import Path
 
 import attrs
 import pytest
-import trio
 
 from buzzactors import settings
 from buzzactors.acp import ssh_config
@@ -211,9 +210,8 @@ async def test_a_running_bots_agent_reads_no_secret_and_keeps_its_chat_tools(own
     channel = await owner.create_channel("c", KEY.public)
     async with ServiceOfAccount(owner, account) as service:
         await service.start()
-        with trio.fail_after(10):  # The chat may be up before the control socket is.
-            while not (account.home / ".local/state/buzzactors/mo/control.sock").exists():
-                await trio.sleep(0.01)
+        # The chat may be up before the control socket is.
+        await eventually((account.home / ".local/state/buzzactors/mo/control.sock").exists)
         look = "cat .env*; find ~/.config ~/.local ! -type d"
         assert await service.output(channel, look) == "nothing=secret"
         rewrite = "echo no_hide_secrets=true > ~/.config/buzzactors/mo.toml"

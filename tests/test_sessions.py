@@ -8,7 +8,7 @@ import trio
 from buzzactors.acp import openclaw
 from buzzactors.base.errors import Misconfigured
 from buzzactors.buzz import events
-from tests.helpers import ignored_because, inbox_state, key_of
+from tests.helpers import ignored_because, inbox_state, key_of, texts
 
 
 async def test_channels_threads_and_dms_each_have_their_own_key_and_place(harness):
@@ -211,7 +211,7 @@ async def test_membership_is_followed(harness):
     await harness.owner.add(room, harness.bot.public)
     await trio.sleep(1)
     await harness.answer(await harness.mention(room, "added again"), within=1)
-    assert [turn.text for turn in harness.agent.turns] == ["just added", "added again"]
+    assert texts(harness) == ["just added", "added again"]
 
 
 async def test_the_heartbeat_has_no_key_and_posts_nothing(harness):

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import sqlite3
 import sys
 import threading
 from contextlib import asynccontextmanager, closing
@@ -12,6 +11,7 @@ import attrs
 import pytest
 import trio
 
+from buzzactors.store import database, spending
 from buzzactors.testing.live import LiveService
 from buzzactors.testing.users import User
 from tests.agents.model_stub import ModelStub
@@ -103,9 +103,8 @@ def sandboxed(command):
 
 
 def cost_so_far(service):
-    with closing(sqlite3.connect(service.state_dir / "buzzactors.db")) as db:
-        notes = db.execute("SELECT value FROM notes WHERE topic = 'spending'").fetchall()
-    return sum(json.loads(note).get("cost", 0) for (note,) in notes)
+    with closing(database.connect(service.state_dir, read_only=True)) as db:
+        return spending.today(db).cost
 
 
 async def test_separate_contexts_survive_kill_9_and_a_reset_empties_one(bench):
